@@ -1,0 +1,70 @@
+"""The reference tasks: their environments, demonstrations and trained teachers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from benchmarks import experts
+from gar_gym import ActionLayout, Command, FlowTeacher, storage
+from gar_gym.teachers import Demonstrations, FlowTransformer, read_zarr
+
+TEACHERS = Path(__file__).parent / "teachers"
+RECORDINGS = Path("runs/demonstrations")
+ARM = ActionLayout(horizon=16, dim=7, execute=8, commands=[Command(index=6)])
+
+
+@dataclass(frozen=True)
+class Task:
+    """``record`` scripts the demonstrations; without it they are the human PushT ones."""
+
+    name: str
+    make_env: Callable[[], gym.Env]
+    layout: ActionLayout
+    record: Callable[[], Demonstrations] | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+
+    def teacher(self) -> FlowTeacher:
+        return FlowTransformer.load(TEACHERS / self.name).teacher()
+
+    def demonstrations(self, pusht_zarr: Path | None = None) -> Demonstrations:
+        if self.record is None:
+            if pusht_zarr is None:
+                raise ValueError("PushT needs --pusht-zarr, Diffusion Policy's pusht_cchi_v7_replay.zarr.")
+            return read_zarr(pusht_zarr)
+        path = RECORDINGS / f"{self.name}.safetensors"
+        if not path.exists():
+            storage.write_tensors(
+                path, {key: torch.tensor(part) for key, part in vars(self.record()).items()}
+            )
+        return Demonstrations(**{key: part.numpy() for key, part in storage.read_tensors(path).items()})
+
+
+def _robosuite(task: str, horizon: int) -> Callable[[], gym.Env]:
+    return partial(gym.make, "gar_wrappers:gar/Robosuite-v0", task=task, horizon=horizon)
+
+
+TASKS = {
+    task.name: task
+    for task in (
+        Task("lift", _robosuite("Lift", 150), ARM, partial(experts.record, "Lift", experts.lift, 300)),
+        Task(
+            "can",
+            _robosuite("PickPlaceCan", 300),
+            ARM,
+            partial(experts.record, "PickPlaceCan", experts.pick_place_can, 240),
+        ),
+        Task(
+            "pusht",
+            partial(gym.make, "gym_pusht:gym_pusht/PushT-v0"),
+            ActionLayout(horizon=16, dim=2, execute=8),
+            training={"relative_to": (0, 1), "angles": (4,), "updates": 40_000},
+        ),
+    )
+}

@@ -1,0 +1,39 @@
+"""The ``gar`` command."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+
+import tyro
+from rich.console import Console
+
+from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = tyro.cli(
+        Demo | Collect | Fit | Evaluate | Info,  # type: ignore[call-overload]
+        args=argv,
+        prog="gar",
+        description="Distil a flow policy into a one-pass Gaussian policy, and evaluate it.",
+    )
+    from gar_gym.cli import commands, tables  # after parsing, so that --help does not wait for torch
+
+    try:
+        result = commands.run(arguments)
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        if arguments.traceback:
+            raise
+        print(f"gar: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("gar: interrupted. Run the same command to continue.", file=sys.stderr)
+        return 130
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    else:
+        Console(markup=False, emoji=False, highlight=False).print(*tables.describe(result))
+    return 0

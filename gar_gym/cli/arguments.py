@@ -1,0 +1,113 @@
+"""Each command's arguments."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+Flag = Annotated[bool, tyro.conf.FlagCreatePairsOff]
+
+
+@dataclass(kw_only=True)
+class Output:
+    json: Flag = False
+    """Print the result as JSON instead of tables."""
+    traceback: Flag = False
+    """Show where an error arose."""
+
+
+@dataclass(kw_only=True)
+class Run(Output):
+    seed: int = 0
+    """The same seed gives the same result."""
+
+
+@dataclass(kw_only=True)
+class WithTeacher(Run):
+    teacher: str
+    """module:function or file.py:function, returning a FlowTeacher; or a saved FlowTransformer's folder."""
+    device: str | None = None
+    """Move the teacher there, such as cuda."""
+
+
+@dataclass(kw_only=True)
+class Demo(Run):
+    """Train a teacher in the planar world, distil it, and compare the policies."""
+
+    out: Path | None = None
+    """A new folder for the results. By default the first free one of runs/demo-1, runs/demo-2, ..."""
+    episodes: int = 400
+    """Episodes for each policy."""
+    updates: int = 2000
+    """Training updates of the teacher."""
+    contexts: int = 1000
+    """Fitting contexts."""
+
+
+@dataclass(kw_only=True)
+class Collect(WithTeacher):
+    """Sample a teacher at some observations, into a bank. Run it again to resume."""
+
+    observations: str
+    """A .npy or .npz file, a Diffusion Policy .zarr folder, or module:function or file.py:function."""
+    out: Path
+    """The bank's folder."""
+    recipe: str = "default"
+    """default or paper."""
+    contexts: int | None = None
+    """The most fitting contexts; by default the recipe's."""
+    samples: int | None = None
+    """Teacher chunks at each context; by default the recipe's."""
+    batch_size: int | None = None
+    """The most chunks in one pass of the teacher. Lower it if memory runs out."""
+
+
+@dataclass(kw_only=True)
+class Fit(Run):
+    """Fit readouts to a bank, and save them as a policy."""
+
+    bank: Path
+    """A folder that `gar collect` wrote."""
+    out: Path
+    """A new folder for the policy."""
+    recipe: str = "default"
+    """default or paper."""
+    covariance: str | None = None
+    """diagonal or full; by default the recipe's."""
+    samples: int | None = None
+    """Teacher chunks used at each context; by default the recipe's."""
+    device: str = "cpu"
+    """Where to fit, such as cuda."""
+
+
+@dataclass(kw_only=True)
+class Evaluate(WithTeacher):
+    """Run policies on the same starts, for success and latency. With --out, run it again to resume."""
+
+    env: str
+    """A Gymnasium id, or module:function or file.py:function."""
+    env_kwargs: str = "{}"
+    """Its arguments, as JSON."""
+    policy: tuple[str, ...] = ("teacher",)
+    """Each is teacher, one-step, a policy's folder, FOLDER:mean-only or FOLDER:one-step."""
+    episodes: int = 100
+    """Episodes for each policy."""
+    num_envs: int = 8
+    """Environments that share each call of a policy."""
+    parallel: Flag = False
+    """Give each environment its own process."""
+    deterministic: Flag = False
+    """Execute the mode instead of a sample."""
+    out: Path | None = None
+    """A folder for results.json and a record of every episode."""
+
+
+@dataclass
+class Info(Output):
+    """Describe a policy, bank, teacher or evaluation."""
+
+    path: tyro.conf.Positional[Path]
+    """Its folder."""

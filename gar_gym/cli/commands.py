@@ -1,0 +1,107 @@
+"""What each command does. Each returns its result as JSON."""
+
+from __future__ import annotations
+
+from functools import singledispatch
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from gar_gym import storage
+from gar_gym.cli import loading
+from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info
+from gar_gym.distillation import Bank, collect, fit
+from gar_gym.evaluation import compare
+from gar_gym.evaluation.results import RESULTS, read_results, summarize, write_results
+from gar_gym.readouts import Readouts
+from gar_gym.teachers import FlowTransformer
+
+
+@singledispatch
+def run(arguments: object) -> dict[str, Any]:
+    raise TypeError(f"Not a command: {arguments!r}")
+
+
+@run.register
+def _demo(arguments: Demo) -> dict[str, Any]:
+    from gar_gym.cli.demo import demo  # Matplotlib is slow to import
+
+    out = arguments.out or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
+    with storage.new_folder(out) as scratch:
+        demo(scratch, arguments)
+    return {**describe(out), "plot": str(out / "demo.png")}
+
+
+@run.register
+def _collect(arguments: Collect) -> dict[str, Any]:
+    teacher = loading.load_teacher(arguments.teacher, arguments.device)
+    observations, episodes = loading.load_observations(arguments.observations, teacher)
+    options = {
+        name: getattr(arguments, name) for name in ("recipe", "contexts", "samples", "seed", "batch_size")
+    }
+    collect(teacher, observations, arguments.out, episodes=episodes, **options)
+    return describe(arguments.out)
+
+
+@run.register
+def _fit(arguments: Fit) -> dict[str, Any]:
+    storage.require_vacant(arguments.out)
+    options = {name: getattr(arguments, name) for name in ("recipe", "covariance", "samples", "seed")}
+    fit(arguments.bank, device=loading.load_device(arguments.device), **options).save(arguments.out)
+    return describe(arguments.out)
+
+
+@run.register
+def _evaluate(arguments: Evaluate) -> dict[str, Any]:
+    out = arguments.out
+    if out and (out / RESULTS).exists():
+        storage.require_vacant(out)
+    teacher = loading.load_teacher(arguments.teacher, arguments.device)
+    policies = {name: loading.load_policy(name, teacher) for name in arguments.policy}
+    if not policies:
+        raise ValueError("--policy needs at least one policy.")
+    make_env = loading.load_env(arguments.env, arguments.env_kwargs)
+    options = {name: getattr(arguments, name) for name in ("seed", "num_envs", "parallel", "deterministic")}
+    evaluations = compare(policies, make_env, arguments.episodes, out=out, **options)
+    results = {
+        "teacher": arguments.teacher,
+        "environment": arguments.env,
+        **summarize(policies, evaluations, make_env),
+    }
+    if out is None:
+        return {"kind": "results", **results}
+    write_results(out, results)
+    return describe(out)
+
+
+@run.register
+def _info(arguments: Info) -> dict[str, Any]:
+    return describe(arguments.path)
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    """What ``folder`` holds. Its files are opened, so that damage shows."""
+    if (folder / "policy.json").is_file():
+        readouts = Readouts.load(folder)
+        layout = readouts.teacher["layout"]
+        kind, facts = "policy", {**readouts.architecture, "layout": layout, **readouts.summary}
+    elif (folder / "bank.json").is_file():
+        bank = Bank(folder)
+        complete = bank.shards_present() >= bank.shard_count
+        facts = {key: bank.manifest[key] for key in ("contexts", "samples", "noise_scheme", "seed")}
+        shards = sum(1 for _ in bank) if complete else bank.shards_present()
+        kind, facts = (
+            "bank",
+            {**facts, "layout": bank.teacher["layout"], "shards": shards, "complete": complete},
+        )
+    elif (folder / "teacher.json").is_file():
+        parameters = sum(parameter.numel() for parameter in FlowTransformer.load(folder).parameters())
+        kind, facts = "teacher", {**storage.read_manifest(folder, "teacher"), "parameters": parameters}
+    elif (folder / RESULTS).is_file():
+        kind, facts = "results", read_results(folder)
+    elif (folder / "evaluation.json").is_file():
+        settings = storage.read_manifest(folder, "evaluation")
+        kind, facts = "unfinished evaluation", {**settings, "policies": list(settings["policies"])}
+    else:
+        raise FileNotFoundError(f"No policy, bank, teacher or evaluation at {folder}.")
+    return {"kind": kind, "path": str(folder), **facts}

@@ -1,0 +1,79 @@
+"""``gar demo``: from scripted demonstrations to a comparison of policies, in the planar world."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from gar_gym.acting import Policy
+from gar_gym.cli.arguments import Demo
+from gar_gym.cli.demo_plot import plot
+from gar_gym.distillation import collect, fit
+from gar_gym.evaluation import compare
+from gar_gym.evaluation.results import summarize, write_results
+from gar_gym.policy import GARPolicy, TeacherPolicy
+from gar_gym.rollouts import rollout
+from gar_gym.teachers import Demonstrations, train_flow_transformer
+from gar_wrappers import ActionLayout
+from gar_wrappers.planar import GOAL
+
+make_env = partial(gym.make, "gar/Planar-v0", start_spread=0.5)
+
+
+def planar_demonstrations(episodes: int, seed: int) -> Demonstrations:
+    """Trips that pass the obstacle on either side, each with its own speed, clearance and wobble."""
+    env, rng, trips = make_env(), np.random.default_rng(seed), []
+    while len(trips) < episodes:
+        position, _ = env.reset(seed=int(rng.integers(2**31)))
+        side = np.sign(position[1] + rng.normal(0, 0.2))
+        speed, clearance, wobble = rng.uniform(0.08, 0.12), rng.uniform(0.75, 1.1), np.zeros(2)
+        positions, actions, ended = [], [], False
+        while not ended:
+            ahead = min(position[0] + 0.6, GOAL[0])
+            heading = np.array([ahead, side * clearance * np.cos(np.pi * ahead / 6) ** 2]) - position
+            wobble = 0.7 * wobble + rng.normal(0, 0.01, 2)
+            positions.append(position)
+            actions.append(speed * heading / np.linalg.norm(heading) + wobble)
+            position, _, terminated, truncated, info = env.step(actions[-1])
+            ended = terminated or truncated
+        if info["is_success"]:
+            trips.append((np.array(positions), np.array(actions)))
+    return Demonstrations.from_episodes(trips)
+
+
+def demo(out: Path, arguments: Demo) -> None:
+    """Fill ``out`` with the teacher, its bank, two policies, ``results.json`` and ``demo.png``."""
+    seed = arguments.seed
+    demonstrations = planar_demonstrations(200, seed)
+    layout = ActionLayout(horizon=8, dim=2, execute=4)
+    model = train_flow_transformer(demonstrations, layout, updates=arguments.updates, width=32, seed=seed)
+    model.save(out / "teacher")
+    teacher = model.teacher()
+    bank = collect(teacher, demonstrations, out / "bank", contexts=arguments.contexts, seed=seed)
+    fitted = {
+        kind: GARPolicy(teacher, fit(bank, covariance=kind, seed=seed)) for kind in ("diagonal", "full")
+    }
+    for kind, policy in fitted.items():
+        policy.save(out / kind)
+    policies: dict[str, Policy] = {
+        "teacher": TeacherPolicy(teacher),
+        "raw one-step": fitted["diagonal"].one_step(),
+        "mean-only": fitted["diagonal"].mean_only(),
+        **fitted,
+    }
+    evaluations = compare(policies, make_env, arguments.episodes, seed=seed, num_envs=64)
+    results = {
+        "teacher": "a small flow transformer, trained on scripted trips",
+        "environment": "gar/Planar-v0",
+        **summarize(policies, evaluations, make_env),
+    }
+    write_results(out, results)
+    shown = min(arguments.episodes, 60)
+    paths = {
+        name: list(rollout(policy, make_env, shown, seed=seed, record=True))
+        for name, policy in policies.items()
+    }
+    plot(results["policies"], paths, out / "demo.png")

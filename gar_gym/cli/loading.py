@@ -1,0 +1,113 @@
+"""Finding the teachers, observations, environments and policies that a command line names."""
+
+from __future__ import annotations
+
+import json
+import runpy
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from gar_gym.acting import Policy
+from gar_gym.policy import GARPolicy, OneStepPolicy, TeacherPolicy
+from gar_gym.rollouts.loop import MakeEnv
+from gar_gym.teachers import FlowTeacher, FlowTransformer, read_zarr
+
+_run_file = cache(runpy.run_path)
+
+
+def names_function(name: str) -> bool:
+    return ":" in name and name.rpartition(":")[2].isidentifier()
+
+
+def load_function(name: str) -> Callable[..., Any]:
+    """``module:function`` or ``file.py:function``. Imports resolve as if that file were run by Python."""
+    source, _, attribute = name.rpartition(":")
+    is_file = source.endswith(".py")
+    if is_file and not Path(source).is_file():
+        raise FileNotFoundError(f"No file {source}, named in {name}.")
+    home = str(Path(source).resolve().parent if is_file else Path.cwd())
+    if home not in sys.path:
+        sys.path.insert(0, home)
+    members = _run_file(str(Path(source).resolve())) if is_file else vars(import_module(source))
+    if not callable(members.get(attribute)):
+        raise ValueError(f"{source} has no function {attribute!r}.")
+    return members[attribute]
+
+
+def load_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"The device {name!r} is not available: {error}") from error
+
+
+def load_teacher(name: str, device: str | None) -> FlowTeacher:
+    if Path(name).is_dir():
+        teacher = FlowTransformer.load(name).teacher()
+    elif names_function(name):
+        teacher = load_function(name)()
+    else:
+        raise ValueError(f"The teacher {name!r} is neither module:function, file.py:function nor a folder.")
+    if not isinstance(teacher, FlowTeacher):
+        raise TypeError(f"{name} must return a FlowTeacher, got {type(teacher).__name__}.")
+    return teacher.to(load_device(device)) if device else teacher
+
+
+def load_observations(name: str, teacher: FlowTeacher) -> tuple[Any, Any]:
+    """The observations, and each one's episode if a ``.npz`` file has an array ``episodes``."""
+    path, space = Path(name), teacher.observation_space
+    keys = list(space) if isinstance(space, gym.spaces.Dict) else None
+    if names_function(name):
+        return load_function(name)(), None
+    if not path.exists():
+        raise FileNotFoundError(f"No observations at {path}.")
+    if path.is_dir():
+        return read_zarr(path, keys or "state"), None
+    try:
+        loaded = np.load(path, mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return loaded, None
+        with loaded:
+            arrays = dict(loaded)
+    except (BadZipFile, EOFError, ValueError) as error:
+        raise ValueError(f"{path} is not a whole .npy or .npz file of plain arrays: {error}") from error
+    episodes = arrays.pop("episodes", None)
+    if keys:
+        return arrays, episodes
+    if len(arrays) != 1 and "observations" not in arrays:
+        raise ValueError(f"{path} needs an array named observations; it has {list(arrays)}.")
+    return arrays.get("observations", next(iter(arrays.values()))), episodes
+
+
+def load_env(name: str, kwargs: str) -> MakeEnv:
+    try:
+        options = dict(json.loads(kwargs))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f'--env-kwargs must be a JSON object such as {{"task": "Lift"}}: {error}') from error
+    return partial(load_function(name), **options) if names_function(name) else partial(_make, name, options)
+
+
+def _make(name: str, options: dict[str, Any]) -> gym.Env:
+    try:
+        return gym.make(name, **options)
+    except gym.error.Error as error:
+        raise ValueError(f"{error} Name another package's environment as package:Env-v0.") from error
+
+
+def load_policy(name: str, teacher: FlowTeacher) -> Policy:
+    if name in ("teacher", "one-step"):
+        return TeacherPolicy(teacher) if name == "teacher" else OneStepPolicy(teacher)
+    folder, _, variant = name.rpartition(":")
+    if variant not in ("mean-only", "one-step"):
+        return GARPolicy.load(name, teacher)
+    policy = GARPolicy.load(folder, teacher)
+    return policy.mean_only() if variant == "mean-only" else policy.one_step()

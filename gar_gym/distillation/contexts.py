@@ -1,0 +1,75 @@
+"""Choosing contexts, and splitting them by demonstration."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+import numpy as np
+from jaxtyping import Int
+
+from gar_gym.distillation.sources import rows_by_episode
+
+# The paper leaves room for a history before a context and for a chunk after it.
+_FIRST_FRAME, _MARGINS = 6, 23
+
+
+class Split(IntEnum):
+    """Readouts learn from fitting contexts, stop by tuning ones, and are judged on evaluation ones."""
+
+    FITTING = 0
+    TUNING = 1
+    EVALUATION = 2
+
+
+def interior_frames(length: int, count: int) -> Int[np.ndarray, " count"]:
+    """The paper's ``⌊6 + j (L - 23) / (K + 1)⌋`` for ``j = 1 … K``."""
+    return _FIRST_FRAME + np.arange(1, count + 1) * (length - _MARGINS) // (count + 1)
+
+
+def select_contexts(
+    size: int, episodes: Int[np.ndarray, " size"] | None, contexts: int, rng: np.random.Generator
+) -> tuple[Int[np.ndarray, " chosen"], Int[np.ndarray, " chosen"]]:
+    """Rows to use, in order, and the ``Split`` of each.
+
+    A twelfth of the episodes go to tuning and a twelfth to evaluation. Without episodes, rows do.
+    """
+    groups = rows_by_episode(np.arange(size) if episodes is None else episodes)
+    if len(groups) < 2:
+        unit = "contexts" if episodes is None else "episodes"
+        raise ValueError(f"Distillation needs at least 2 {unit}, one to fit on and one to tune on; got 1.")
+    held_out, order = max(len(groups) // 12, 1), rng.permutation(len(groups))
+    tuning, evaluation, fitting = np.split(order, [held_out, min(2 * held_out, len(groups) - 1)])
+    budgets = (contexts, max(contexts // 10, 1), max(contexts // 10, 1))
+    chosen = [
+        _spread([groups[index] for index in members], budget)
+        for members, budget in zip((fitting, tuning, evaluation), budgets, strict=True)
+    ]
+    rows, splits = np.concatenate(chosen), np.repeat(list(Split), [len(part) for part in chosen])
+    order = np.argsort(rows)
+    return rows[order], splits[order]
+
+
+def _spread(episodes: list[np.ndarray], budget: int) -> Int[np.ndarray, " chosen"]:
+    """At most ``budget`` rows, shared equally between the episodes and evenly spaced within each."""
+    lengths = np.array([len(rows) for rows in episodes], dtype=np.int64)
+    room = (lengths - _MARGINS - 1).clip(min=0)
+    interior = room.sum() >= budget  # otherwise the margins would waste scarce frames
+    counts = _equal_shares(room if interior else lengths, budget)
+    chosen = [
+        rows[
+            interior_frames(len(rows), count)
+            if interior
+            else (2 * np.arange(count) + 1) * len(rows) // (2 * count)
+        ]
+        for rows, count in zip(episodes, counts, strict=True)
+        if count
+    ]
+    return np.concatenate([np.empty(0, dtype=np.int64), *chosen])
+
+
+def _equal_shares(limits: Int[np.ndarray, " episodes"], total: int) -> Int[np.ndarray, " episodes"]:
+    shares = np.zeros_like(limits)
+    for done, index in enumerate(np.argsort(limits, kind="stable")):
+        shares[index] = min(limits[index], total // (len(limits) - done))
+        total -= shares[index]
+    return shares

@@ -1,0 +1,104 @@
+"""The paper's fit: mean by least squares, commands by cross-entropy, covariance by moment matching."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from gar_gym.distillation.bank import Shard
+from gar_gym.distillation.optimization import Schedule, optimize
+from gar_gym.distillation.recipes import Recipe
+from gar_gym.distillation.regression import fit_affine
+from gar_gym.distillation.targets import regularized_covariance
+from gar_gym.distributions import Coordinates
+from gar_gym.distributions.commands import log_phi
+from gar_gym.readouts.paper import PaperNetwork
+
+SEED = 17
+LOG_PENALTY = 0.1
+COMMAND_SCHEDULE = Schedule(learning_rate=1e-4, weight_decay=1e-5, evaluate_every=100, max_updates=3000)
+
+
+def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[str, Tensor]:
+    """Each context's sample mean, command frequencies and regularised covariance (or its diagonal)."""
+    samples = shard.samples[:, : recipe.samples]
+    covariance = regularized_covariance(coordinates.motion(samples))
+    return {
+        "mean": samples.mean(1),
+        "frequency": coordinates.is_on(shard.decoded()[:, : recipe.samples]).float().mean(1),
+        "covariance": covariance if recipe.covariance == "full" else covariance.diagonal(dim1=1, dim2=2),
+    }
+
+
+def diagonal_loss(variance: Float[Tensor, "contexts d"], target: Float[Tensor, "contexts d"]) -> Tensor:
+    """``mean(r² + 0.1 ℓ²)``, for variances already divided by each coordinate's mean target."""
+    return (variance - target).square().mean() + LOG_PENALTY * (variance / target).log().square().mean()
+
+
+def full_loss(covariance: Float[Tensor, "contexts d d"], target: Float[Tensor, "contexts d d"]) -> Tensor:
+    """``‖Σ - Σ̂‖² / d² + 0.1 mean ℓ²``, for covariances already scaled as in ``diagonal_loss``."""
+    ratio = covariance.diagonal(dim1=1, dim2=2) / target.diagonal(dim1=1, dim2=2)
+    return torch.nn.functional.mse_loss(covariance, target) + LOG_PENALTY * ratio.log().square().mean()
+
+
+def train(
+    network: PaperNetwork,
+    coordinates: Coordinates,
+    data: dict[str, Tensor],
+    fitting: Tensor,
+    tuning: Tensor,
+    recipe: Recipe,
+    seed: int,
+    progress: bool,
+) -> dict[str, Any]:
+    """Fit ``network`` to the columns of ``summarize`` and standardised features, and report."""
+    features, frequency, target = data["features"], data["frequency"], data["covariance"]
+    report = {}
+    fit_affine(network.mean, features, data["mean"] - data["one_step"], fitting, coordinates.free)
+
+    def cross_entropy(rows: Tensor) -> Tensor:
+        eta, on = network.commands(features[rows]), frequency[rows]
+        return -(on * log_phi(eta) + (1 - on) * log_phi(-eta)).mean()
+
+    if coordinates.layout.commands:
+        # The paper gives no starting point, and its 3,000 small steps cannot go far from one.
+        latent = torch.special.ndtri((frequency * recipe.samples + 0.5) / (recipe.samples + 1))
+        fit_affine(network.commands, features, latent, fitting)
+        report["commands"] = optimize(
+            network.commands,
+            cross_entropy,
+            fitting,
+            tuning,
+            COMMAND_SCHEDULE,
+            SEED + seed,
+            "Fitting commands",
+            progress,
+        )
+
+    def moment_loss(rows: Tensor) -> Tensor:
+        factor = network.covariance(pooled[rows])
+        return (
+            full_loss(factor @ factor.mT, target[rows])
+            if full
+            else diagonal_loss(factor.square(), target[rows])
+        )
+
+    if coordinates.size:
+        full, pooled = recipe.covariance == "full", features.mean(1)
+        spread = (target.diagonal(dim1=1, dim2=2) if full else target)[fitting].mean(0).sqrt()
+        network.spread.copy_(spread)
+        target /= spread.outer(spread) if full else spread.square()
+        report["covariance"] = optimize(
+            network.covariance,
+            moment_loss,
+            fitting,
+            tuning,
+            recipe.schedule,
+            SEED + seed,
+            "Fitting covariance",
+            progress,
+        )
+    return report

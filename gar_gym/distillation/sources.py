@@ -1,0 +1,116 @@
+"""Reading contexts, a few at a time, from whatever holds the observations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+
+from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers.observations import Batch, join
+from gar_wrappers.history import stack_frames
+from gar_wrappers.nests import leaves, map_leaves
+
+
+class Source:
+    """An array ``[N, ...]``, a dict of them, or a dataset, with the episode of each row if that is known.
+
+    For a teacher with history, the rows are stacked already, or are the consecutive frames of episodes.
+    """
+
+    def __init__(self, teacher: FlowTeacher, observations: Any, episodes: Any = None) -> None:
+        self._teacher, self._observations = teacher, observations
+        if (
+            isinstance(observations, tuple)
+            and len(observations) == 2
+            and isinstance(observations[1], Mapping)
+        ):
+            teacher.reader.read(observations)  # refuses env.reset()'s (obs, info)
+        if isinstance(observations, Mapping):
+            self._observations = _used_keys(teacher.observation_space, observations)
+        self.size = self._count()
+        if episodes is None:
+            episodes = getattr(observations, "episode_ids", None)
+        self.episodes: Int[np.ndarray, " rows"] | None = None if episodes is None else self._codes(episodes)
+        self._earlier = self._earlier_rows() if self._needs_stacking() else None
+
+    def read(self, rows: Int[np.ndarray, " rows"]) -> Batch:
+        """The contexts at ``rows``, checked."""
+        contexts = []
+        for row in rows.tolist():
+            try:
+                contexts.append(self._teacher.reader.read_one(self._context(row)))
+            except (TypeError, ValueError) as error:
+                kind = TypeError if isinstance(error, TypeError) else ValueError
+                raise kind(f"Row {row} of the observations: {error}") from error
+        return join(contexts)
+
+    def _context(self, row: int) -> Any:
+        if self._earlier is None:
+            return self._item(row)
+        frames = [self._teacher.frame_reader.read_one(self._item(int(each))) for each in self._earlier[row]]
+        return stack_frames([map_leaves(lambda part: part[0], frame) for frame in frames])
+
+    def _item(self, row: int) -> Any:
+        item = map_leaves(lambda part: part if isinstance(part, str) else part[row], self._observations)
+        # A torch dataset yields (observation, target, ...).
+        from_dataset = isinstance(item, tuple) and not isinstance(self._observations, list | tuple)
+        return item[0] if from_dataset else item
+
+    def _count(self) -> int:
+        parts = [part for part in leaves(self._observations) if not isinstance(part, str)]
+        if not parts or not all(hasattr(part, "__getitem__") for part in parts):
+            raise TypeError(
+                "observations must be an array [N, ...], a dict of them, or a dataset with __len__ and "
+                f"__getitem__; got {type(self._observations).__name__}."
+            )
+        sizes = {part.shape[0] if getattr(part, "shape", ()) else len(part) for part in parts}
+        if len(sizes) > 1:
+            raise ValueError(f"The parts of the observations differ in length: {sorted(sizes)}.")
+        if sizes == {0}:
+            raise ValueError("There are no contexts: the observations are empty.")
+        return sizes.pop()
+
+    def _codes(self, episodes: Any) -> Int[np.ndarray, " rows"]:
+        ids = np.asarray(episodes)
+        if ids.shape != (self.size,):
+            raise ValueError(
+                f"episodes needs one id for each of the {self.size} observations, got {ids.shape}."
+            )
+        return ids.astype(np.int64) if ids.dtype.kind in "iu" else np.unique(ids, return_inverse=True)[1]
+
+    def _needs_stacking(self) -> bool:
+        if self._teacher.history is None:
+            return False
+        # One stacked context reads as a batch of frames.
+        _, one_frame = self._teacher.frame_reader.read(self._item(0))
+        if one_frame and self.episodes is None:
+            raise ValueError(
+                f"The teacher takes a history of {self._teacher.history.frames} frames. Pass stacked "
+                "observations [N, frames, ...], or consecutive frames together with episodes=."
+            )
+        return one_frame
+
+    def _earlier_rows(self) -> Int[np.ndarray, "rows frames"]:
+        assert self._teacher.history is not None and self.episodes is not None
+        lags = np.array(self._teacher.history.lags)
+        earlier = np.empty((self.size, len(lags)), dtype=np.int64)
+        for rows in rows_by_episode(self.episodes):
+            earlier[rows] = rows[(np.arange(len(rows))[:, None] - lags).clip(min=0)]
+        return earlier
+
+
+def rows_by_episode(episodes: Int[np.ndarray, " rows"]) -> list[Int[np.ndarray, " length"]]:
+    """Each episode's rows, in order."""
+    order = np.argsort(episodes, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1)
+
+
+def _used_keys(space: Any, observations: Any) -> Any:
+    """Drop what the teacher does not read, which may have another length. Missing keys are named later."""
+    if not isinstance(space, Mapping) or not isinstance(observations, Mapping):
+        return observations
+    kept = {key: _used_keys(space[key], observations[key]) for key in space if key in observations}
+    return kept if len(kept) == len(space) else observations

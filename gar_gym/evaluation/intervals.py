@@ -1,0 +1,70 @@
+"""Estimates with 95% intervals."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+RESAMPLES = 20_000
+
+
+class Interval(NamedTuple):
+    estimate: float
+    low: float
+    high: float
+
+
+def success_rate(outcomes: Sequence[bool]) -> Interval:
+    """The fraction of successes, with Wilson's interval."""
+    test = stats.binomtest(int(np.sum(outcomes)), len(outcomes))
+    low, high = test.proportion_ci(method="wilson")
+    return Interval(float(test.statistic), float(low), float(high))
+
+
+def mean_interval(values: Sequence[float], seed: int = 0) -> Interval:
+    """The mean, with a percentile bootstrap interval."""
+    array = np.asarray(values, dtype=float)
+    return _percentiles(array.mean(), _resampled_means(array, np.random.default_rng(seed)))
+
+
+def success_difference(
+    a: Mapping[Any, Sequence[float]], b: Mapping[Any, Sequence[float]], paired: bool = False, seed: int = 0
+) -> Interval:
+    """``a - b`` in points, from ``{task: outcomes}``: tasks weigh equally, and episodes are resampled in each.
+
+    Outcomes are booleans or scores from 0 to 1. If ``paired``, episodes of one index shared their start.
+    """
+    if not a or a.keys() != b.keys():
+        raise ValueError(f"Both sides need the same tasks, at least one; got {list(a)} and {list(b)}.")
+    rng, estimates, resamples = np.random.default_rng(seed), [], []
+    for task in a:
+        first, second = _outcomes(a[task], task), _outcomes(b[task], task)
+        if paired and len(first) != len(second):
+            raise ValueError(
+                f"Paired outcomes of task {task!r} differ in number: {len(first)}, {len(second)}."
+            )
+        estimates.append(first.mean() - second.mean())
+        if paired:
+            resamples.append(_resampled_means(first - second, rng))
+        else:
+            resamples.append(_resampled_means(first, rng) - _resampled_means(second, rng))
+    return _percentiles(100 * np.mean(estimates), 100 * np.mean(resamples, axis=0))
+
+
+def _outcomes(values: Sequence[float], task: Hashable) -> np.ndarray:
+    array = np.asarray(values, dtype=float)
+    if array.ndim != 1 or not array.size or not ((array >= 0) & (array <= 1)).all():
+        raise ValueError(f"Task {task!r} needs a non-empty list of outcomes from 0 to 1.")
+    return array
+
+
+def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    # scipy.stats.bootstrap refuses a single episode.
+    return np.concatenate([rng.choice(values, (500, len(values))).mean(1) for _ in range(RESAMPLES // 500)])
+
+
+def _percentiles(estimate: Any, resamples: np.ndarray) -> Interval:
+    return Interval(float(estimate), *np.percentile(resamples, [2.5, 97.5]).tolist())

@@ -1,0 +1,28 @@
+"""Timing policies side by side."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+WARM_UP = 5
+
+
+def measure_latency(
+    calls: Mapping[str, Callable[[Any], Any]], observations: Sequence[Any], repeats: int = 64
+) -> dict[str, float]:
+    """Median milliseconds of each call, such as ``policy.act``, which must wait for its device.
+
+    The calls take turns, in rotating order, so that a busy machine slows them all alike.
+    """
+    names, seconds = list(calls), np.empty((WARM_UP + repeats, len(calls)))
+    for repeat in range(len(seconds)):
+        for column in np.roll(np.arange(len(names)), repeat):
+            call, observation = calls[names[column]], observations[repeat % len(observations)]
+            start = time.perf_counter()
+            call(observation)
+            seconds[repeat, column] = time.perf_counter() - start
+    return dict(zip(names, (1000 * np.median(seconds[WARM_UP:], axis=0)).tolist(), strict=True))

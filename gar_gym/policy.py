@@ -1,0 +1,126 @@
+"""GAR, and the policies that it is compared with."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from gar_gym.acting import Policy
+from gar_gym.distributions import ChunkDistribution, Coordinates
+from gar_gym.readouts import Readouts
+from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers.fingerprint import digest, require_same_teacher
+from gar_gym.teachers.observations import Batch, batch_size
+
+
+class GARPolicy(Policy):
+    """One pass of the frozen teacher, read out as a Gaussian over motion and probabilities for commands.
+
+    ``distill`` makes one. The constructor joins a teacher to readouts from ``fit``, and refuses readouts
+    that were fitted to another.
+    """
+
+    def __init__(self, teacher: FlowTeacher, readouts: Readouts, seed: int | None = None) -> None:
+        super().__init__(teacher, seed)
+        require_same_teacher(teacher, readouts.teacher)
+        self.readouts = readouts
+
+    def distribution(self, observation: Any) -> ChunkDistribution:
+        """The distribution of the chunk ``[execute, dim]``, in the environment's units."""
+        return self._distribution(*self.teacher.reader.read(observation))
+
+    def log_prob(self, observation: Any, chunk: Any) -> Float[Tensor, "..."]:
+        """``distribution(observation).log_prob(chunk)``."""
+        return self.distribution(observation).log_prob(chunk)
+
+    def mean_only(self) -> MeanOnlyPolicy:
+        """The same readouts without motion noise."""
+        return MeanOnlyPolicy(self)
+
+    def one_step(self) -> OneStepPolicy:
+        """The teacher's own prediction from the same pass, without readouts."""
+        return OneStepPolicy(self.teacher, self.readouts.noise)
+
+    def save(self, folder: str | Path) -> None:
+        """Write the readouts, without the teacher, to a new or empty folder."""
+        self.readouts.save(folder)
+
+    @classmethod
+    def load(cls, folder: str | Path, teacher: FlowTeacher, seed: int | None = None) -> GARPolicy:
+        """Open a saved policy on the teacher that it was distilled from."""
+        return cls(teacher, Readouts.load(folder), seed)
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "readouts": digest(self.readouts.state_dict().values())}
+
+    def _distribution(self, batch: Batch, single: bool = False) -> ChunkDistribution:
+        readouts = self.readouts
+        features, one_step = self.teacher.probe(batch, readouts.noise)
+        scale, offset = self.teacher.units(batch)
+        if readouts.noise.device != features.device:
+            readouts.to(features.device)
+        if single:
+            features, one_step, offset = features[0], one_step[0], offset[0]
+        return ChunkDistribution(*readouts.forward(features, one_step), readouts.coordinates, scale, offset)
+
+    def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
+        distribution = self._distribution(batch)
+        return distribution.mode if noise is None else distribution.from_noise(noise.to(distribution.scale))
+
+
+class MeanOnlyPolicy(Policy):
+    """GAR's mean motion. Its commands are still sampled."""
+
+    def __init__(self, policy: GARPolicy, seed: int | None = None) -> None:
+        super().__init__(policy.teacher, seed)
+        self.policy = policy
+
+    def identity(self) -> dict[str, Any]:
+        return {**self.policy.identity(), "kind": type(self).__name__}
+
+    def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
+        distribution = self.policy._distribution(batch)
+        if noise is None:
+            return distribution.mode
+        return distribution.from_noise(noise.to(distribution.scale), mean_only=True)
+
+
+class _NativePolicy(Policy):
+    """A policy that decodes the teacher's output as the teacher does: commands by their thresholds."""
+
+    def __init__(self, teacher: FlowTeacher, seed: int | None = None) -> None:
+        super().__init__(teacher, seed)
+        self._noise_shape = teacher.noise_shape
+        self._coordinates = Coordinates(self.layout)
+
+    def _decode(self, x: Float[Tensor, "batch execute dim"], batch: Batch) -> Tensor:
+        scale, offset = self.teacher.units(batch)
+        chunks, coordinates = torch.addcmul(offset, scale, x).cpu(), self._coordinates
+        return coordinates.with_commands(chunks, coordinates.levels(coordinates.is_on(chunks)))
+
+
+class TeacherPolicy(_NativePolicy):
+    """The teacher's own sampler. It has no mode: ``deterministic=True`` integrates from zero noise."""
+
+    def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
+        if noise is None:
+            noise = torch.zeros(batch_size(batch), *self.teacher.noise_shape)
+        return self._decode(self.teacher.sample(batch, noise[:, None])[:, 0], batch)
+
+
+class OneStepPolicy(_NativePolicy):
+    """The raw one-step prediction ``ε★ + v(c, ε★, 0)``, for a fixed ``noise`` (by default zero)."""
+
+    def __init__(self, teacher: FlowTeacher, noise: Float[Tensor, "horizon noise_dim"] | None = None) -> None:
+        super().__init__(teacher)
+        self.noise = torch.zeros(teacher.noise_shape) if noise is None else noise
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "noise": digest([self.noise])}
+
+    def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
+        return self._decode(self.teacher.probe(batch, self.noise)[1], batch)

@@ -1,0 +1,79 @@
+"""Everything that GAR adds to a teacher, and its files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from gar_gym import storage
+from gar_gym.distributions import Commands, Coordinates, Gaussian
+from gar_gym.readouts.paper import PaperNetwork
+from gar_wrappers import ActionLayout
+
+NETWORKS = {"paper": PaperNetwork}
+_WEIGHTS = "readouts.safetensors"
+
+
+class Readouts(nn.Module):
+    """Maps the features of one pass to a Gaussian over the motion, in teacher units, and to commands.
+
+    Attributes:
+        noise: The fixed input ε★ of that pass.
+        teacher: The fingerprint of the teacher that they were fitted to.
+        summary: How they were fitted, and how well, as JSON.
+    """
+
+    noise: Float[Tensor, "horizon noise_dim"]
+    feature_mean: Float[Tensor, "execute features"]
+    feature_gain: Float[Tensor, " features"]
+
+    def __init__(
+        self,
+        coordinates: Coordinates,
+        noise: Float[Tensor, "horizon noise_dim"],
+        teacher: dict[str, Any],
+        network: str,
+        features: int,
+        covariance: str,
+    ) -> None:
+        super().__init__()
+        self.coordinates, self.teacher = coordinates, teacher
+        self.architecture = {"network": network, "features": features, "covariance": covariance}
+        self.summary: dict[str, Any] = {}
+        self.network = NETWORKS[network](coordinates, features, covariance)
+        self.register_buffer("noise", noise)
+        self.register_buffer("feature_mean", torch.zeros(coordinates.layout.execute, features))
+        self.register_buffer("feature_gain", torch.ones(features))
+
+    def standardize(self, features: Float[Tensor, "... execute features"]) -> Tensor:
+        return (features - self.feature_mean) * self.feature_gain
+
+    def forward(
+        self, features: Float[Tensor, "... execute features"], one_step: Float[Tensor, "... execute dim"]
+    ) -> tuple[Gaussian, Commands]:
+        return self.network.forward(self.standardize(features), one_step, self.coordinates)
+
+    def save(self, folder: str | Path) -> None:
+        """Write a policy to a new or empty folder."""
+        with storage.new_folder(Path(folder)) as scratch:
+            storage.write_tensors(scratch / _WEIGHTS, self.state_dict())
+            manifest = {"readouts": self.architecture, "teacher": self.teacher, "summary": self.summary}
+            storage.write_manifest(scratch, "policy", manifest)
+
+    @classmethod
+    def load(cls, folder: str | Path) -> Readouts:
+        """Open a policy's folder without its teacher."""
+        folder = Path(folder)
+        manifest = storage.read_manifest(folder, "policy")
+        weights = storage.read_tensors(folder / _WEIGHTS)
+        with storage.reading(folder), torch.random.fork_rng(devices=[]):
+            layout = ActionLayout.from_dict(manifest["teacher"]["layout"])
+            coordinates = Coordinates(layout, weights["coordinates.constant"], weights["coordinates.values"])
+            readouts = cls(coordinates, weights["noise"], manifest["teacher"], **manifest["readouts"])
+            readouts.load_state_dict(weights)
+            readouts.summary = manifest["summary"]
+        return readouts.requires_grad_(False)

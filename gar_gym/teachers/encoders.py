@@ -1,0 +1,113 @@
+"""The small flow transformer's observation encoder."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor, nn
+
+
+def is_image(shape: Sequence[int]) -> bool:
+    """Whether one frame of this shape is a channels-last picture."""
+    return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) >= 16
+
+
+class _Standardized(nn.Module):
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("spread", torch.ones(size))
+
+    def calibrate(self, rows: Float[Tensor, "rows size"]) -> None:
+        spread = rows.std(0, correction=0)
+        self.mean.copy_(rows.mean(0))
+        # A floor keeps rounding noise in a nearly constant input from being magnified.
+        self.spread.copy_(spread.clamp_min(1e-3 * spread.max()).where(spread > 0, 1.0))
+
+    def forward(self, rows: Float[Tensor, "... size"]) -> Float[Tensor, "... size"]:
+        return (rows - self.mean) / self.spread
+
+
+class _Vector(nn.Module):
+    def __init__(self, shape: Sequence[int], angles: Sequence[int]) -> None:
+        super().__init__()
+        self.angles = list(angles)
+        self.plain = [index for index in range(math.prod(shape)) if index not in angles]
+        self.size = len(self.plain) + 2 * len(angles)
+        self.standardize = _Standardized(self.size)
+
+    def rows(self, frames: Shaped[Tensor, "frames ..."]) -> Float[Tensor, "frames size"]:
+        flat = frames.reshape(len(frames), -1).to(self.standardize.mean.dtype)
+        if not self.angles:
+            return flat
+        angles = flat[:, self.angles]
+        return torch.cat([flat[:, self.plain], angles.sin(), angles.cos()], dim=1)
+
+    def forward(self, frames: Shaped[Tensor, "frames ..."]) -> Float[Tensor, "frames size"]:
+        return self.standardize(self.rows(frames))
+
+
+class _Image(nn.Module):
+    """Convolutions, then the expected position of each channel's activation (a spatial softmax)."""
+
+    size = 64
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.standardize = _Standardized(channels)
+        self.convolutions = nn.Sequential(
+            nn.Conv2d(channels, 16, 5, stride=2, padding=2),
+            nn.GELU(),
+            nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            nn.GELU(),
+            nn.Conv2d(32, self.size // 2, 3, padding=1),
+        )
+
+    def rows(self, frames: Shaped[Tensor, "frames h w c"]) -> Float[Tensor, "pixels c"]:
+        return frames.flatten(0, 2).to(self.standardize.mean.dtype)
+
+    def forward(self, frames: Shaped[Tensor, "frames h w c"]) -> Float[Tensor, "frames size"]:
+        maps = self.convolutions(self.standardize(self.rows(frames)).view(frames.shape).permute(0, 3, 1, 2))
+        weights = maps.flatten(2).softmax(-1).view(maps.shape)
+        marginals = weights.sum(2), weights.sum(3)
+        return torch.cat([m @ torch.linspace(-2, 2, m.shape[-1]).to(m) for m in marginals], dim=1)
+
+
+class ObservationEncoder(nn.Module):
+    """Named arrays, each ``[batch, (frames,) ...]``, to one vector ``[batch, width]``."""
+
+    def __init__(
+        self, shapes: Mapping[str, Sequence[int]], angles: Sequence[int], frames: int, hidden: int, width: int
+    ) -> None:
+        super().__init__()
+        self.shapes = shapes
+        self._parts = [
+            _Image(shape[2]) if is_image(shape) else _Vector(shape, angles if key == "state" else ())
+            for key, shape in shapes.items()
+        ]
+        self.parts = nn.ModuleList(self._parts)
+        self.mix = nn.Sequential(
+            nn.Linear(frames * sum(part.size for part in self._parts), hidden),
+            nn.GELU(),
+            nn.Linear(hidden, hidden),
+            nn.GELU(),
+            nn.Linear(hidden, width),
+        )
+
+    def calibrate(self, frames: Mapping[str, Tensor]) -> None:
+        """Take input statistics from a sample of single frames."""
+        for key, part in zip(self.shapes, self._parts, strict=True):
+            part.standardize.calibrate(part.rows(frames[key]))
+
+    def forward(self, observations: Mapping[str, Tensor]) -> Float[Tensor, "batch width"]:
+        codes = [
+            part(observations[key].reshape(-1, *shape)).reshape(len(observations[key]), -1)
+            for (key, shape), part in zip(self.shapes.items(), self._parts, strict=True)
+        ]
+        return self.mix(torch.cat(codes, dim=1))

@@ -1,0 +1,85 @@
+"""Telling one teacher from another."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from gar_gym.teachers.flow import FlowTeacher
+from gar_gym.teachers.frozen import frozen
+from gar_gym.teachers.observations import to_tensors
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """SHA-256 of the tensors' shapes, types and values."""
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(f"{tuple(tensor.shape)}{tensor.dtype}".encode())
+        hasher.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
+
+
+def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
+    """What readouts depend on, as JSON. Its keys are worded for an error message."""
+    model = teacher.model
+    path = next((name for name, module in model.named_modules() if module is teacher.projection), "")
+    fixed = [teacher.scale, teacher.offset] if isinstance(teacher.offset, Tensor) else [teacher.scale]
+    layout = asdict(teacher.layout)
+    return {
+        "weights": digest(value for value in model.state_dict().values() if isinstance(value, Tensor)),
+        "normalisation (scale, offset)": digest(fixed),
+        "normalisation (offset and decode functions)": _function_outputs(teacher),
+        "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
+        "feature_axes": teacher.feature_axes,
+        "num_steps": teacher.num_steps,
+        "noise_at": teacher.noise_at,
+        "noise_dim": teacher.noise_shape[1],
+        "history": teacher.history and asdict(teacher.history),
+        "layout": {**layout, "commands": list(layout["commands"])},
+    }
+
+
+def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> None:
+    """Refuse a teacher whose fingerprint is not ``recorded``."""
+
+    def same(now: Any, then: Any) -> bool:
+        if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+            return np.allclose(now, then, rtol=1e-4, atol=1e-7)  # devices round differently
+        return bool(now == then)
+
+    changed = [key for key, value in fingerprint(teacher).items() if not same(value, recorded.get(key))]
+    if changed:
+        raise ValueError(
+            f"These readouts were fitted to another teacher: the fingerprints differ in {', '.join(changed)}. "
+            "Load the teacher that they came from, in the same dtype, or distil this one."
+        )
+
+
+def _function_outputs(teacher: FlowTeacher) -> list[float]:
+    """Functions cannot be hashed, so each is known by its channel means on one made-up input."""
+    batch, outputs = teacher.reader.read_one(_made_up(teacher.reader.space)), []
+    with frozen(list(teacher.model.modules()), teacher.device):
+        if callable(teacher.offset):
+            outputs.append(torch.as_tensor(teacher.offset(to_tensors(batch, teacher.device, torch.float32))))
+        if teacher.decode is not None:
+            x = torch.linspace(-1.5, 2.5, int(np.prod(teacher.noise_shape)), device=teacher.device)
+            observations = to_tensors(batch, teacher.device, torch.float32)
+            outputs.append(teacher.decode(x.view(1, *teacher.noise_shape), observations))
+    means = [torch.atleast_2d(output).float().nan_to_num().flatten(0, -2).mean(0) for output in outputs]
+    return [float(f"{value:.6g}") for mean in means for value in mean.tolist()]
+
+
+def _made_up(space: gym.Space) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _made_up(part) for key, part in space.items()}
+    if space.shape is None:
+        return "text"
+    return np.linspace(0.1, 0.9, int(np.prod(space.shape))).reshape(space.shape).astype(space.dtype)

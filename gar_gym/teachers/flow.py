@@ -1,0 +1,263 @@
+"""Any PyTorch flow policy, as a teacher."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from gar_gym.arrays import as_numbers
+from gar_gym.teachers.frozen import frozen, tapped
+from gar_gym.teachers.observations import Batch, ObservationReader, batch_size, take, to_tensors
+from gar_wrappers.history import History
+from gar_wrappers.layout import ActionLayout, whole_number
+
+
+class FlowTeacher:
+    """A frozen flow policy: ``action = offset + scale * x``, where ``x`` integrates ``velocity`` from noise.
+
+    ``x`` is said to be in *teacher units*, and the action in *environment units*.
+
+    Args:
+        model: The module that holds the weights. Its weights, mode and hooks are left as they are.
+        encode: A batch of observations (a tensor, or a dict of tensors and lists of strings) to the
+            condition: a tensor, or a nest of tensors, with a leading batch axis.
+        velocity: ``(condition, x [B, horizon, noise_dim], t [B])`` to a velocity shaped like ``x``.
+        projection: The module whose input is the features, normally the last linear layer.
+        num_steps: Equal Euler steps of the deployed sampler.
+        observation_space: The plain environment's space. It gives keys and shapes; bounds are not enforced.
+        layout: The shape of a chunk, and its commands.
+        scale: A number, ``[dim]`` or ``[horizon, dim]``. Zero makes a coordinate constant.
+        offset: The same, or for delta actions a function from observations to ``[B, dim]`` or
+            ``[B, horizon, dim]``.
+        noise_at: 0 if time runs from noise at t = 0 to the action. 1 if noise is at t = 1 and the
+            velocity points from action to noise.
+        noise_dim: The width of ``x``, where it is padded beyond ``layout.dim``.
+        feature_axes: The order of Batch, Token and Feature axes at ``projection``. By default ``"BFT"``
+            for a ``Conv1d`` and otherwise ``"BTF"``. The last ``horizon`` tokens are the actions'.
+            An input ``[B, F]`` serves every position.
+        history: ``History(frames, stride)``, if ``encode`` takes stacked frames ``[B, frames, ...]``.
+        decode: ``(x, observations)`` to ``[B, horizon, dim]``, for decoding that is not affine. It runs
+            before ``scale`` and ``offset``, and the Gaussian is fitted to its output.
+        dtype: The type of the floats that ``encode`` and ``velocity`` receive; by default the model's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        encode: Callable[[Any], Any],
+        velocity: Callable[[Any, Tensor, Tensor], Tensor],
+        projection: nn.Module,
+        num_steps: int,
+        observation_space: gym.Space,
+        layout: ActionLayout,
+        scale: Any = 1.0,
+        offset: Any = 0.0,
+        noise_at: int = 0,
+        noise_dim: int | None = None,
+        feature_axes: str | None = None,
+        history: History | tuple[int, int] | None = None,
+        decode: Callable[[Tensor, Any], Tensor] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        for name, value, kind in (
+            ("model", model, nn.Module),
+            ("projection", projection, nn.Module),
+            ("layout", layout, ActionLayout),
+        ):
+            if not isinstance(value, kind):
+                raise TypeError(f"{name} must be an instance of {kind.__name__}, got {type(value).__name__}.")
+        if noise_at not in (0, 1):
+            raise ValueError(f"noise_at must be 0 or 1, the time at which x is pure noise; got {noise_at!r}.")
+        self.feature_axes = feature_axes or ("BFT" if isinstance(projection, nn.Conv1d) else "BTF")
+        if sorted(self.feature_axes) != sorted("BTF"):
+            raise ValueError(f"feature_axes must be an order of B, T and F, got {feature_axes!r}.")
+        self.model, self.projection, self.layout = model, projection, layout
+        self.encode, self.velocity, self.decode = encode, velocity, decode
+        self.num_steps, self.noise_at = whole_number("num_steps", num_steps), noise_at
+        width = layout.dim if noise_dim is None else noise_dim
+        self.noise_shape = (layout.horizon, whole_number("noise_dim", width, 1 if decode else layout.dim))
+        self.history = History(*history) if isinstance(history, tuple | list) else history
+        self.observation_space = observation_space
+        self.frame_reader = self.reader = ObservationReader(observation_space)
+        if self.history:
+            self.reader = ObservationReader(self.history.stack_space(observation_space))
+        self.scale = self._per_coordinate("scale", scale)
+        self.offset = offset if callable(offset) else self._per_coordinate("offset", offset)
+        self._dtype = dtype
+        self._modules = list(model.modules())
+        self._weighted = next((module for module in self._modules if _own_float(module) is not None), model)
+
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        """Where the model is now, and the type of its floats."""
+        weight = _own_float(self._weighted)
+        if weight is None:
+            return self.scale.device, self._dtype or torch.float32
+        return weight.device, self._dtype or weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.placement()[0]
+
+    def to(self, device: str | torch.device) -> FlowTeacher:
+        """Move the model, in place as ``nn.Module.to`` does."""
+        self.model.to(torch.device(device))
+        self.scale = self.scale.to(device)
+        return self
+
+    def probe(
+        self, batch: Batch, noise: Float[Tensor, "horizon noise_dim"], condition: Any = None
+    ) -> tuple[Float[Tensor, "batch execute features"], Float[Tensor, "batch execute dim"]]:
+        """One pass at pure noise: the features, and the one-step prediction in teacher units."""
+        device, dtype = self.placement()
+        x = noise.to(device).expand(batch_size(batch), -1, -1)
+        with frozen(self._modules, device):
+            if condition is None:
+                condition = self.encode(to_tensors(batch, device, dtype))
+            with tapped(self.projection) as inputs:
+                x = self._advance(condition, x, 0.0, 1.0, dtype)
+            return self._features(inputs, len(x)), self._executed(x, batch)
+
+    def condition(self, batch: Batch) -> Any:
+        """Encode a batch, to share between ``probe`` and ``sample``."""
+        device, dtype = self.placement()
+        with frozen(self._modules, device):
+            return self.encode(to_tensors(batch, device, dtype))
+
+    def sample(
+        self,
+        batch: Batch,
+        noise: Float[Tensor, "batch draws horizon noise_dim"],
+        condition: Any = None,
+        max_rows: int | None = None,
+    ) -> Float[Tensor, "batch draws execute dim"]:
+        """Integrate each noise draw to a chunk in teacher units, at most ``max_rows`` at a time."""
+        device, dtype = self.placement()
+        contexts, draws = noise.shape[:2]
+        starts, chunks = noise.to(device).flatten(0, 1), []
+        max_rows = max_rows or len(starts)
+        with frozen(self._modules, device):
+            if condition is None:
+                condition = self.encode(to_tensors(batch, device, dtype))
+            for first in range(0, len(starts), max_rows):
+                x, shared, rows = starts[first : first + max_rows], condition, None
+                if draws > 1 or len(x) < contexts:
+                    rows = np.arange(first, first + len(x)) // draws
+                    shared = self.select(condition, torch.from_numpy(rows).to(device), contexts)
+                for step in range(self.num_steps):
+                    x = self._advance(shared, x, step / self.num_steps, 1 / self.num_steps, dtype)
+                chunks.append(self._executed(x, batch, rows))
+        return torch.cat(chunks).unflatten(0, (contexts, draws))
+
+    def select(self, condition: Any, rows: Int[Tensor, " rows"], contexts: int) -> Any:
+        """The condition of each row, given its context's index. Override it to share without copying."""
+
+        def pick(tensor: Tensor) -> Tensor:
+            if tensor.ndim == 0 or len(tensor) != contexts:
+                raise ValueError(
+                    f"Each tensor that encode returns needs a leading batch axis: got shape "
+                    f"{tuple(tensor.shape)} for {contexts} observations."
+                )
+            return tensor[rows.to(tensor.device)]
+
+        return tree_map_only(Tensor, pick, condition)
+
+    def units(
+        self, batch: Batch
+    ) -> tuple[Float[Tensor, "execute dim"], Float[Tensor, "#batch #execute dim"]]:
+        """The ``scale`` and ``offset`` that take this batch's chunks to environment units."""
+        device, layout = self.device, self.layout
+        if self.scale.device != device:
+            self.scale = self.scale.to(device)
+        if isinstance(self.offset, Tensor):
+            if self.offset.device != device:
+                self.offset = self.offset.to(device)
+            return self.scale, self.offset[None]
+        # Always float32: a position rounded to bfloat16 would move every action.
+        offset = torch.as_tensor(self.offset(to_tensors(batch, device, torch.float32)))
+        size = batch_size(batch)
+        if offset.shape not in (
+            (size, layout.dim),
+            (size, layout.horizon, layout.dim),
+            (size, *layout.shape),
+        ):
+            raise ValueError(
+                f"offset returned shape {tuple(offset.shape)}; expected {(size, layout.dim)} or "
+                f"{(size, layout.horizon, layout.dim)}."
+            )
+        offset = offset[:, None] if offset.ndim == 2 else offset[:, : layout.execute]
+        return self.scale, _finite(offset.detach().to(device, torch.float32), "offset")
+
+    def _advance(self, condition: Any, x: Tensor, elapsed: float, step: float, dtype: torch.dtype) -> Tensor:
+        """One Euler step, accumulated in float32."""
+        time = x.new_full((len(x),), 1 - elapsed if self.noise_at else elapsed, dtype=dtype)
+        given = x.to(dtype, copy=True, memory_format=torch.contiguous_format)  # some models edit it in place
+        velocity = self.velocity(condition, given, time)
+        if not isinstance(velocity, Tensor) or velocity.shape != x.shape:
+            found = tuple(velocity.shape) if isinstance(velocity, Tensor) else type(velocity).__name__
+            raise ValueError(f"velocity must return a tensor shaped like x, {tuple(x.shape)}; got {found}.")
+        return x.add(velocity.float(), alpha=-step if self.noise_at else step)
+
+    def _executed(self, x: Tensor, batch: Batch, rows: np.ndarray | None = None) -> Tensor:
+        execute, dim = self.layout.shape
+        if self.decode is not None:
+            batch = batch if rows is None else take(batch, rows)
+            count, x = len(x), self.decode(x, to_tensors(batch, x.device, torch.float32)).float()
+            if x.ndim != 3 or len(x) != count or x.shape[1] < execute or x.shape[2] < dim:
+                expected = (count, self.layout.horizon, dim)
+                raise ValueError(f"decode returned shape {tuple(x.shape)}; expected {expected}.")
+        return _finite(x[:, :execute, :dim], "velocity" if self.decode is None else "velocity or decode")
+
+    def _features(self, inputs: list[Tensor], count: int) -> Tensor:
+        if not inputs:
+            raise ValueError(
+                f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
+                "module that velocity() calls last, as module(features) rather than through its weights."
+            )
+        features, horizon, execute = inputs[-1], self.layout.horizon, self.layout.execute
+        if features.ndim == 2 and len(features) == count:
+            return features.float()[:, None].expand(-1, execute, -1)
+        if features.ndim == 3 and self.feature_axes != "BTF":
+            features = features.permute([self.feature_axes.index(axis) for axis in "BTF"])
+        if features.ndim != 3 or len(features) != count or features.shape[1] < horizon:
+            raise ValueError(
+                f"The projection's input has shape {tuple(inputs[-1].shape)}, which as {self.feature_axes} is "
+                f"not a batch of {count} with at least {horizon} tokens. Check projection and feature_axes."
+            )
+        return features.narrow(1, -horizon, execute).float()
+
+    def _per_coordinate(self, name: str, value: Any) -> Float[Tensor, "execute dim"]:
+        array, layout = as_numbers(value, name).astype(np.float32, order="C"), self.layout
+        if array.ndim == 2 and len(array) == layout.horizon:
+            array = array[: layout.execute]
+        execute, dim = layout.shape
+        if array.shape not in ((), (1,), (dim,), (1, dim), (execute, 1), layout.shape):
+            raise ValueError(
+                f"{name} must be a number or have shape ({dim},) or ({layout.horizon}, {dim}), "
+                f"got {np.shape(value)}."
+            )
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} contains NaN or infinity.")
+        return torch.from_numpy(array).expand(layout.shape).contiguous()
+
+
+def _own_float(module: nn.Module) -> Tensor | None:
+    for tensor in chain(module._parameters.values(), module._buffers.values()):
+        if tensor is not None and tensor.is_floating_point():
+            return tensor
+    return None
+
+
+def _finite(tensor: Tensor, source: str) -> Tensor:
+    if not math.isfinite(tensor.sum().item()):
+        raise ValueError(f"The teacher's {source} returned NaN or infinity for finite observations.")
+    return tensor

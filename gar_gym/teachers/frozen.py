@@ -1,0 +1,57 @@
+"""Running a user's model without leaving a trace on it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+_LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
+
+
+@contextmanager
+def frozen(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
+    """Evaluation mode without gradients; modes and torch's random state are put back afterwards.
+
+    ``modules`` is ``list(model.modules())``. Threads that share the model take turns.
+    """
+    with _LOCKS.get(modules[0]) or _LOCKS.setdefault(modules[0], threading.RLock()):
+        generators = [torch.default_generator]
+        if device.type == "cuda":
+            generators.append(torch.cuda.default_generators[device.index])
+        states = [generator.get_state() for generator in generators]
+        # Flags, not eval(): it is slow, and some modules merge weights in it.
+        training = [vars(module) for module in modules if module.training]
+        for attributes in training:
+            attributes["training"] = False
+        # Not inference mode: a tensor that the model cached under it would break later training.
+        gradients = torch.is_grad_enabled()
+        torch.set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            torch.set_grad_enabled(gradients)
+            for attributes in training:
+                attributes["training"] = True
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+
+@contextmanager
+def tapped(module: nn.Module) -> Iterator[list[Tensor]]:
+    """Yield a list that receives the first input of each call of ``module``."""
+    inputs: list[Tensor] = []
+
+    def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        inputs.append(args[0] if args else next(iter(kwargs.values())))
+
+    handle = module.register_forward_pre_hook(record, with_kwargs=True)
+    try:
+        yield inputs
+    finally:
+        handle.remove()

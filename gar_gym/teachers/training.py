@@ -1,0 +1,118 @@
+"""Training the small flow transformer on demonstrations."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from gar_gym.arrays import as_numbers
+from gar_gym.progress import progress_bar
+from gar_gym.teachers.demonstrations import Demonstrations
+from gar_gym.teachers.transformer import FlowTransformer, TransformerConfig
+from gar_wrappers.history import History
+from gar_wrappers.layout import ActionLayout, whole_number
+
+
+def train_flow_transformer(
+    demonstrations: Demonstrations,
+    layout: ActionLayout,
+    *,
+    updates: int = 20_000,
+    history: History | None = None,
+    relative_to: Sequence[int] = (),
+    angles: Sequence[int] = (),
+    width: int = 64,
+    depth: int = 3,
+    num_steps: int = 5,
+    batch_size: int = 128,
+    learning_rate: float = 2e-3,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+    progress: bool = True,
+) -> FlowTransformer:
+    """Minimise ``|v(c, (1 - t) noise + t chunk, t) - (chunk - noise)|²`` over the demonstrations' chunks.
+
+    Observations are vectors or channels-last images, bare or in a flat dict, and are held in memory.
+    ``relative_to`` and ``angles`` index the bare observation, or its ``"state"`` key.
+
+    Args:
+        history: Stacked frames, if the policy needs more than the newest.
+        relative_to: For each action channel, the state entry that it is learned relative to.
+        angles: State entries in radians, which the model sees as sine and cosine.
+        width, depth: The transformer's size.
+        num_steps: Euler steps of its sampler.
+    """
+    given = demonstrations.observations
+    keyed = isinstance(given, Mapping)
+    frames = {key: _frames(part, key) for key, part in (given if keyed else {"state": given}).items()}
+    actions = torch.from_numpy(demonstrations.actions)
+    if actions.shape[1] != layout.dim:
+        raise ValueError(
+            f"The layout has dim={layout.dim}, but the actions have {actions.shape[1]} channels."
+        )
+    if relative_to and len(relative_to) != layout.dim:
+        raise ValueError(f"relative_to needs one state index for each of the {layout.dim} action channels.")
+    entries = frames["state"].shape[1] if "state" in frames and frames["state"].ndim == 2 else 0
+    if any(not 0 <= index < entries for index in (*relative_to, *angles)):
+        raise ValueError(f"relative_to and angles index a state vector, which here has {entries} entries.")
+
+    shapes = {key: list(part.shape[1:]) for key, part in frames.items()}
+    config = TransformerConfig(
+        shapes, keyed, layout, history, list(relative_to), list(angles), width, depth, num_steps
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = FlowTransformer(config)
+    generator = torch.Generator().manual_seed(seed)
+    sample = torch.randperm(len(actions), generator=generator)[:2048]
+    model.encoder.calibrate({key: part[sample] for key, part in frames.items()})
+
+    chunks = actions[_neighbours(demonstrations, range(layout.horizon))]
+    if relative_to:
+        chunks = chunks - frames["state"][:, None, list(relative_to)].float()
+    scale, offset = torch.std_mean(chunks.double(), dim=(0, 1), correction=0)
+    model.action_scale.copy_(scale)
+    model.action_offset.copy_(offset)
+    chunks = ((chunks - offset) / scale.where(scale > 0, 1.0)).float()
+    seen = _neighbours(demonstrations, [-lag for lag in history.lags] if history else [0])
+
+    model.to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0.01, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, learning_rate, whole_number("updates", updates, 40), pct_start=0.05, cycle_momentum=False
+    )
+    with progress_bar("Training the teacher", updates, progress) as advance, torch.enable_grad():
+        for _ in range(updates):
+            rows = torch.randint(len(chunks), (batch_size,), generator=generator)
+            noise = torch.randn(batch_size, *chunks.shape[1:], generator=generator).to(device)
+            t = torch.rand(batch_size, generator=generator).to(device)
+            target = chunks[rows].to(device)
+            condition = model.encoder({key: part[seen[rows]].to(device) for key, part in frames.items()})
+            velocity = model.velocity(condition, noise.lerp(target, t[:, None, None]), t)
+            optimizer.zero_grad()
+            torch.nn.functional.mse_loss(velocity, target - noise).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            optimizer.step()
+            schedule.step()
+            advance(1)
+    optimizer.zero_grad()
+    return model.eval()
+
+
+def _frames(part: object, key: str) -> Tensor:
+    array = as_numbers(part, f"The observation {key!r}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"The demonstrations' observation {key!r} contains NaN or infinity.")
+    return torch.from_numpy(np.require(array, requirements="CW"))
+
+
+def _neighbours(demonstrations: Demonstrations, steps: Sequence[int]) -> Int[Tensor, "frames steps"]:
+    """For each frame, the frames that many steps on, stopping at its episode's ends."""
+    ends, episode = demonstrations.episode_ends, demonstrations.episode_ids[:, None]
+    starts = np.concatenate([[0], ends[:-1]])
+    wanted = np.arange(len(demonstrations))[:, None] + np.asarray(steps)
+    return torch.from_numpy(wanted.clip(starts[episode], ends[episode] - 1))

@@ -1,0 +1,147 @@
+"""A small flow transformer over action chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gar_gym import storage
+from gar_gym.teachers.encoders import ObservationEncoder
+from gar_gym.teachers.flow import FlowTeacher
+from gar_wrappers import ActionLayout, History
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    """What fixes a ``FlowTransformer``'s shape. See ``train_flow_transformer`` for the fields.
+
+    ``shapes`` gives one frame of each observation key. If not ``keyed``, observations are bare arrays,
+    known here as ``"state"``.
+    """
+
+    shapes: dict[str, list[int]]
+    keyed: bool
+    layout: ActionLayout
+    history: History | None
+    relative_to: list[int]
+    angles: list[int]
+    width: int
+    depth: int
+    num_steps: int
+
+
+class _Block(nn.Module):
+    """Self-attention and an MLP, each with its input scaled and shifted by the context."""
+
+    HEADS = 4
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.modulation = nn.Linear(width, 4 * width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.merge = nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+
+    def forward(
+        self, tokens: Float[Tensor, "batch horizon width"], context: Float[Tensor, "batch 1 width"]
+    ) -> Float[Tensor, "batch horizon width"]:
+        gain, shift, mlp_gain, mlp_shift = self.modulation(context).chunk(4, dim=-1)
+        normed = torch.addcmul(shift, functional.layer_norm(tokens, tokens.shape[-1:]), 1 + gain)
+        query, key, value = self.qkv(normed).unflatten(-1, (3, self.HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value)
+        tokens = tokens + self.merge(attended.transpose(1, 2).flatten(2))
+        normed = torch.addcmul(mlp_shift, functional.layer_norm(tokens, tokens.shape[-1:]), 1 + mlp_gain)
+        return tokens + self.mlp(normed)
+
+
+class FlowTransformer(nn.Module):
+    """A flow policy with noise at t = 0. ``train_flow_transformer`` makes one, and ``teacher`` wraps it."""
+
+    action_scale: Float[Tensor, " dim"]
+    action_offset: Float[Tensor, " dim"]
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config, width, layout = config, config.width, config.layout
+        if width % _Block.HEADS:
+            raise ValueError(f"width must be a multiple of {_Block.HEADS}, the number of heads; got {width}.")
+        frames = config.history.frames if config.history else 1
+        self.position = nn.Parameter(0.5 * torch.randn(layout.horizon, width))
+        self.encoder = ObservationEncoder(config.shapes, config.angles, frames, 4 * width, width)
+        self.time = nn.Sequential(nn.Linear(1, width), nn.GELU(), nn.Linear(width, width))
+        self.embed = nn.Linear(layout.dim, width)
+        self.blocks = nn.ModuleList(_Block(width) for _ in range(config.depth))
+        self.norm = nn.LayerNorm(width)
+        self.out = nn.Linear(width, layout.dim)
+        self.register_buffer("action_scale", torch.ones(layout.dim))
+        self.register_buffer("action_offset", torch.zeros(layout.dim))
+
+    def encode(self, observations: Tensor | Mapping[str, Tensor]) -> Float[Tensor, "batch width"]:
+        return self.encoder(_named(observations))
+
+    def velocity(
+        self,
+        condition: Float[Tensor, "batch width"],
+        x: Float[Tensor, "batch horizon dim"],
+        t: Float[Tensor, " batch"],
+    ) -> Float[Tensor, "batch horizon dim"]:
+        context = (condition + self.time(4 * t[:, None] - 2))[:, None]
+        tokens = self.embed(x) + self.position + context
+        for block in self.blocks:
+            tokens = block(tokens, context)
+        return self.out(self.norm(tokens))
+
+    def offset(self, observations: Tensor | Mapping[str, Tensor]) -> Float[Tensor, "batch dim"]:
+        """For relative actions: the action that ``x = 0`` stands for."""
+        state = _named(observations)["state"]
+        newest = state[:, -1] if self.config.history else state
+        return newest[:, self.config.relative_to] + self.action_offset
+
+    def teacher(self) -> FlowTeacher:
+        """This model as a teacher. It takes images in the range that it was trained on."""
+        config = self.config
+        boxes = {key: spaces.Box(-np.inf, np.inf, tuple(shape)) for key, shape in config.shapes.items()}
+        return FlowTeacher(
+            self,
+            encode=self.encode,
+            velocity=self.velocity,
+            projection=self.out,
+            num_steps=config.num_steps,
+            observation_space=spaces.Dict(dict(boxes)) if config.keyed else boxes["state"],
+            layout=config.layout,
+            scale=self.action_scale,
+            offset=self.offset if config.relative_to else self.action_offset,
+            history=config.history,
+        )
+
+    def save(self, folder: str | Path) -> None:
+        """Write ``teacher.json`` and ``weights.safetensors`` to a new or empty folder."""
+        with storage.new_folder(Path(folder)) as scratch:
+            storage.write_manifest(scratch, "teacher", asdict(self.config))
+            storage.write_tensors(scratch / "weights.safetensors", self.state_dict())
+
+    @classmethod
+    def load(cls, folder: str | Path) -> FlowTransformer:
+        """Open a folder that ``save`` wrote."""
+        folder = Path(folder)
+        fields: dict[str, Any] = storage.read_manifest(folder, "teacher")
+        weights = storage.read_tensors(folder / "weights.safetensors")
+        with storage.reading(folder), torch.random.fork_rng(devices=[]):
+            fields["layout"] = ActionLayout.from_dict(fields["layout"])
+            fields["history"] = fields["history"] and History(**fields["history"])
+            model = cls(TransformerConfig(**fields))
+            model.load_state_dict(weights)
+        return model.eval()
+
+
+def _named(observations: Tensor | Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    return {"state": observations} if isinstance(observations, Tensor) else observations
