@@ -34,15 +34,13 @@ class Task:
         return FlowTransformer.load(TEACHERS / self.name).teacher()
 
     def demonstrations(self, pusht_zarr: Path | None = None) -> Demonstrations:
-        if self.record is None:
-            if pusht_zarr is None:
-                raise ValueError("PushT needs --pusht-zarr, Diffusion Policy's pusht_cchi_v7_replay.zarr.")
-            return read_zarr(pusht_zarr)
+        """Recorded or read once, and then kept under ``runs/``."""
         path = RECORDINGS / f"{self.name}.safetensors"
         if not path.exists():
-            storage.write_tensors(
-                path, {key: torch.tensor(part) for key, part in vars(self.record()).items()}
-            )
+            if not (self.record or pusht_zarr):
+                raise ValueError("PushT needs --pusht-zarr, Diffusion Policy's pusht_cchi_v7_replay.zarr.")
+            fresh = self.record() if self.record else read_zarr(pusht_zarr)
+            storage.write_tensors(path, {key: torch.tensor(part) for key, part in vars(fresh).items()})
         return Demonstrations(**{key: part.numpy() for key, part in storage.read_tensors(path).items()})
 
 

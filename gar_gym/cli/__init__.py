@@ -15,7 +15,7 @@ from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = tyro.cli(
-        Demo | Collect | Fit | Evaluate | Info,  # type: ignore[call-overload]
+        Demo | Collect | Fit | Evaluate | Info,
         args=argv,
         prog="gar",
         description="Distil a flow policy into a one-pass Gaussian policy, and evaluate it.",

@@ -25,7 +25,8 @@ make_env = partial(gym.make, "gar/Planar-v0", start_spread=0.5)
 
 def planar_demonstrations(episodes: int, seed: int) -> Demonstrations:
     """Trips that pass the obstacle on either side, each with its own speed, clearance and wobble."""
-    env, rng, trips = make_env(), np.random.default_rng(seed), []
+    env, rng = make_env(), np.random.default_rng(seed)
+    trips: list[tuple[np.ndarray, np.ndarray]] = []
     while len(trips) < episodes:
         position, _ = env.reset(seed=int(rng.integers(2**31)))
         side = np.sign(position[1] + rng.normal(0, 0.2))

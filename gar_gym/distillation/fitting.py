@@ -21,6 +21,7 @@ from gar_wrappers.layout import ActionLayout, whole_number
 MAX_FULL_COORDINATES = 384
 
 
+@torch.inference_mode(False)
 def fit(
     bank: Bank | str | Path,
     *,

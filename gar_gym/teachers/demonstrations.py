@@ -84,6 +84,9 @@ def read_zarr(path: str | Path, observation: str | Sequence[str] = "state") -> D
                 f"{path} has no array {name}. Its data/ holds: {', '.join(present) or 'nothing'}."
             )
         array = root[name]
+        # zarr reads a missing chunk as zeros, and only a picture can really be all zeros.
+        if array.ndim <= 3 and (missing := array.nchunks - array.nchunks_initialized):
+            raise ValueError(f"{name} in {path} lacks {missing} of its {array.nchunks} chunk files.")
         try:
             return array if array.ndim > 3 else array[:]
         except (RuntimeError, ValueError) as error:

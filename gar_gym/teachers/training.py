@@ -25,6 +25,7 @@ def train_flow_transformer(
     history: History | None = None,
     relative_to: Sequence[int] = (),
     angles: Sequence[int] = (),
+    state_noise: float = 0.0,
     width: int = 64,
     depth: int = 3,
     num_steps: int = 5,
@@ -37,12 +38,14 @@ def train_flow_transformer(
     """Minimise ``|v(c, (1 - t) noise + t chunk, t) - (chunk - noise)|²`` over the demonstrations' chunks.
 
     Observations are vectors or channels-last images, bare or in a flat dict, and are held in memory.
-    ``relative_to`` and ``angles`` index the bare observation, or its ``"state"`` key.
+    The *state* is the bare observation, or its ``"state"`` key.
 
     Args:
         history: Stacked frames, if the policy needs more than the newest.
         relative_to: For each action channel, the state entry that it is learned relative to.
         angles: State entries in radians, which the model sees as sine and cosine.
+        state_noise: Shift each training state by up to this fraction of each entry's spread, keeping its
+            actions. It stops the model from memorising a few demonstrations.
         width, depth: The transformer's size.
         num_steps: Euler steps of its sampler.
     """
@@ -57,8 +60,10 @@ def train_flow_transformer(
     if relative_to and len(relative_to) != layout.dim:
         raise ValueError(f"relative_to needs one state index for each of the {layout.dim} action channels.")
     entries = frames["state"].shape[1] if "state" in frames and frames["state"].ndim == 2 else 0
-    if any(not 0 <= index < entries for index in (*relative_to, *angles)):
-        raise ValueError(f"relative_to and angles index a state vector, which here has {entries} entries.")
+    if any(not 0 <= index < entries for index in (*relative_to, *angles)) or (state_noise and not entries):
+        raise ValueError(
+            f"relative_to, angles and state_noise need a state vector, which here has {entries} entries."
+        )
 
     shapes = {key: list(part.shape[1:]) for key, part in frames.items()}
     config = TransformerConfig(
@@ -77,7 +82,9 @@ def train_flow_transformer(
     scale, offset = torch.std_mean(chunks.double(), dim=(0, 1), correction=0)
     model.action_scale.copy_(scale)
     model.action_offset.copy_(offset)
-    chunks = ((chunks - offset) / scale.where(scale > 0, 1.0)).float()
+    unit = scale.where(scale > 0, 1.0).float()
+    chunks = (chunks - offset.float()) / unit
+    spread = frames["state"].float().std(0) if state_noise else torch.zeros(0)
     seen = _neighbours(demonstrations, [-lag for lag in history.lags] if history else [0])
 
     model.to(device)
@@ -90,8 +97,15 @@ def train_flow_transformer(
             rows = torch.randint(len(chunks), (batch_size,), generator=generator)
             noise = torch.randn(batch_size, *chunks.shape[1:], generator=generator).to(device)
             t = torch.rand(batch_size, generator=generator).to(device)
-            target = chunks[rows].to(device)
-            condition = model.encoder({key: part[seen[rows]].to(device) for key, part in frames.items()})
+            inputs, target = {key: part[seen[rows]] for key, part in frames.items()}, chunks[rows]
+            if state_noise:
+                # Mostly small shifts keep it precise; a few large ones teach it to find its way back.
+                size = state_noise * torch.rand(batch_size, 1, 1, generator=generator) ** 3
+                shift = size * spread * torch.randn(batch_size, 1, entries, generator=generator)
+                inputs["state"] = inputs["state"] + shift
+                target = target - shift[..., list(relative_to)] / unit if relative_to else target
+            condition = model.encoder({key: part.to(device) for key, part in inputs.items()})
+            target = target.to(device)
             velocity = model.velocity(condition, noise.lerp(target, t[:, None, None]), t)
             optimizer.zero_grad()
             torch.nn.functional.mse_loss(velocity, target - noise).backward()
@@ -107,7 +121,7 @@ def _frames(part: object, key: str) -> Tensor:
     array = as_numbers(part, f"The observation {key!r}")
     if not np.isfinite(array).all():
         raise ValueError(f"The demonstrations' observation {key!r} contains NaN or infinity.")
-    return torch.from_numpy(np.require(array, requirements="CW"))
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 def _neighbours(demonstrations: Demonstrations, steps: Sequence[int]) -> Int[Tensor, "frames steps"]:

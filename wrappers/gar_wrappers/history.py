@@ -114,5 +114,5 @@ class VectorObservationHistory(VectorWrapper):
         for row, frame in enumerate(iterate(self.env.observation_space, frames)):
             if fresh[row]:
                 self._stacked[row] = self._buffers[row].push(frame, starts[row])
-        space = self.single_observation_space
-        return concatenate(space, self._stacked, create_empty_array(space, self.num_envs))
+        empty: Any = create_empty_array(self.single_observation_space, self.num_envs)
+        return concatenate(self.single_observation_space, self._stacked, empty)

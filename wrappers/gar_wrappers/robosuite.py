@@ -132,8 +132,8 @@ class RobosuiteEnv(gym.Env):
 class _OrderFreeGenerator(np.random.Generator):
     """The ``...Single`` tasks choose their object from a set of names, whose order differs by process."""
 
-    def choice(self, options: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().choice(sorted(options) if isinstance(options, list) else options, *args, **kwargs)
+    def choice(self, a: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().choice(sorted(a) if isinstance(a, list) else a, *args, **kwargs)
 
 
 def _require_known(kind: str, names: Sequence[str], known: Any) -> None:

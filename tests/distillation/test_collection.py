@@ -1,0 +1,95 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from gar_gym import Bank, collect, fit
+from tests.models import QUICK, GaussianFlow, analytic_teacher, contexts
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_each_context_is_encoded_once_and_batching_changes_nothing(tmp_path):
+    teacher = analytic_teacher()
+    wide = collect(teacher, contexts(50), tmp_path / "wide", recipe="paper")
+    assert teacher.model.encoded == len(wide) == 50 and wide.samples == 384
+    narrow = collect(teacher, contexts(50), tmp_path / "narrow", recipe="paper", batch_size=100)
+    assert teacher.model.encoded == 100
+    torch.testing.assert_close(vars(next(iter(wide))), vars(next(iter(narrow))))
+
+
+def test_an_interrupted_collection_resumes_to_the_same_bytes(tmp_path):
+    model, observations = GaussianFlow(4, 2), contexts(600)
+
+    def interrupt(batch):
+        if model.encoded > 300:
+            raise KeyboardInterrupt
+        return model.encode(batch)
+
+    with pytest.raises(KeyboardInterrupt):
+        collect(analytic_teacher(model=model, encode=interrupt), observations, tmp_path / "a", recipe=QUICK)
+    with pytest.raises(ValueError, match="incomplete: it has 1 of 3 shards"):
+        fit(tmp_path / "a", recipe=QUICK)
+    teacher = analytic_teacher()
+    collect(teacher, observations, tmp_path / "a", recipe=QUICK)
+    assert teacher.model.encoded == 600 - 256
+    collect(teacher, observations, tmp_path / "b", recipe=QUICK)
+    assert files(tmp_path / "a") == files(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"teacher": analytic_teacher(seed=1)}, "teacher"),
+        ({"observations": contexts(20, 1)}, "observations"),
+        ({"samples": 8}, "samples"),
+    ],
+)
+def test_an_earlier_bank_is_never_overwritten(tmp_path, change, name):
+    arguments = {
+        "teacher": analytic_teacher(),
+        "observations": contexts(20),
+        "out": tmp_path,
+        "recipe": QUICK,
+    }
+    collect(**arguments)
+    before = files(tmp_path)
+    with pytest.raises(ValueError, match=f"earlier bank, which differs in: {name}"):
+        collect(**{**arguments, **change})
+    assert files(tmp_path) == before
+
+
+def test_a_damaged_or_unsuitable_bank_is_refused(tmp_path):
+    collect(analytic_teacher(), contexts(20), tmp_path, recipe=QUICK)
+    with pytest.raises(ValueError, match="paper recipe needs 384 .* has 16"):
+        fit(tmp_path, recipe="paper")
+    shard = tmp_path / "shard-00000.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-8])
+    with pytest.raises(ValueError, match="shard-00000.safetensors is truncated or damaged"):
+        fit(Bank(tmp_path), recipe=QUICK)
+
+
+def test_images_stream_through(tmp_path):
+    class Pictures:
+        def __init__(self, count):
+            self.count = count
+
+        def __len__(self):
+            return self.count
+
+        def __getitem__(self, row):
+            return np.full((128, 128, 3), row % 256, np.uint8)
+
+    space = spaces.Box(0, 255, (128, 128, 3), np.uint8)
+    teacher = analytic_teacher(observation_space=space, encode=lambda images: images[:, 0, 0] / 255)
+    peaks = []
+    for count in (300, 1500):
+        tracemalloc.start()
+        collect(teacher, Pictures(count), tmp_path / str(count), recipe=QUICK, progress=False)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0] < 300 * 128 * 128 * 3
