@@ -48,13 +48,13 @@ class Gaussian(ABC):
     def kl(self, other: Gaussian) -> Float[Tensor, "*batch"]:
         """``KL(self ‖ other)``, for any two kinds."""
         distance = other.whiten(self.loc - other.loc).square().sum(-1)
-        return 0.5 * (self._trace(other) - self.loc.shape[-1] + distance) + other.log_det() - self.log_det()
+        return 0.5 * (other._trace_of(self) - self.loc.shape[-1] + distance) + other.log_det() - self.log_det()
 
-    def _trace(self, other: Gaussian) -> Float[Tensor, "*batch"]:
-        """``tr(Σ_other⁻¹ Σ)``."""
+    def _trace_of(self, other: Gaussian) -> Float[Tensor, "*batch"]:
+        """``tr(Σ⁻¹ Σ_other)``."""
         size, batch_axes = self.loc.shape[-1], max(self.loc.ndim, other.loc.ndim) - 1
         basis = torch.eye(size).to(self.loc).view(size, *[1] * batch_axes, size)
-        return other.whiten(self.color(basis)).square().sum((0, -1))
+        return self.whiten(other.color(basis)).square().sum((0, -1))
 
 
 class DiagonalGaussian(Gaussian):
@@ -78,10 +78,8 @@ class DiagonalGaussian(Gaussian):
     def affine(self, scale: Tensor, shift: Tensor) -> DiagonalGaussian:
         return DiagonalGaussian(shift + scale * self.loc, scale.abs() * self.scale)
 
-    def _trace(self, other: Gaussian) -> Tensor:
-        if isinstance(other, DiagonalGaussian):
-            return (self.scale / other.scale).square().sum(-1)
-        return super()._trace(other)
+    def _trace_of(self, other: Gaussian) -> Tensor:
+        return (other.variance() / self.variance()).sum(-1)
 
 
 class FullGaussian(Gaussian):

@@ -10,14 +10,15 @@ from torch.distributions import Distribution, kl_divergence
 
 from gar_gym import ActionLayout, Command
 from gar_gym.distributions import ChunkDistribution, Commands, Coordinates, DiagonalGaussian, FullGaussian
+from gar_gym.readouts.correlations import ChainGrid
 
-KINDS = ("diagonal", "full")
+KINDS = ("diagonal", "full", "markov")
 LAYOUT = ActionLayout(3, 4, commands=[Command(0, off=1.0, on=-1.0), Command(2, off=0.0, on=0.7)])
 CONSTANT = torch.tensor([[0, 0, 0, 1], [0, 0, 0, 0], [0, 0, 0, 0]], dtype=torch.bool)
 SCALE = torch.tensor([1.0, 3.0, 1.0, -0.5]).expand(3, 4)
 
 
-def build(kind, seed=0, batch=(), layout=LAYOUT, constant=CONSTANT, scale=SCALE, eta=None, raw=None):
+def build(kind, seed=0, batch=(), layout=LAYOUT, constant=CONSTANT, scale=SCALE, eta=None, raw=None, sticky=True):
     """A float64 distribution, and its covariance in environment units, computed densely."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -30,20 +31,28 @@ def build(kind, seed=0, batch=(), layout=LAYOUT, constant=CONSTANT, scale=SCALE,
     spread = raw.diagonal(dim1=-2, dim2=-1).exp()
     if kind == "diagonal":
         gaussian, factor = DiagonalGaussian(loc, spread), spread.diag_embed()
+    elif kind == "markov":
+        grid = ChainGrid(coordinates.free).double()
+        steps, channels = grid.shape
+        memory, below = draw(steps, channels, 2) + raw.sum((-2, -1))[..., None, None, None], draw(channels, channels)
+        gaussian = grid.gaussian(loc, spread, 0.5 * memory, 0.4 * below * raw.sum((-2, -1)).cos()[..., None, None])
+        factor = gaussian.color(torch.eye(size).double().view(size, *[1] * len(batch), size)).movedim(0, -1)
     else:
         factor = raw.tril(-1) + spread.diag_embed()
         gaussian = FullGaussian(loc, factor)
     eta = draw(layout.execute, len(layout.commands)) if eta is None else eta
     offset = torch.arange(layout.dim, dtype=torch.float64)[None]
     factor = coordinates.motion(scale.double())[:, None] * factor
-    return ChunkDistribution(gaussian, Commands(eta), coordinates, scale.double(), offset), factor @ factor.mT
+    commands = Commands(eta, eta + eta.square() if kind == "markov" and sticky else None)
+    return ChunkDistribution(gaussian, commands, coordinates, scale.double(), offset), factor @ factor.mT
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_density_and_entropy_match_scipy(kind):
-    distribution, covariance = build(kind)
+@pytest.mark.parametrize("constant", [CONSTANT, None], ids=["a constant", "no constants"])
+def test_density_and_entropy_match_scipy(kind, constant):
+    distribution, covariance = build(kind, constant=constant, sticky=False)
     assert isinstance(distribution, Distribution) and distribution.event_shape == (3, 4)
-    free = np.array([[0, 1, 0, 0], [0, 1, 0, 1], [0, 1, 0, 1]], dtype=bool)
+    free = np.array([[0, 1, 0, constant is None], [0, 1, 0, 1], [0, 1, 0, 1]], dtype=bool)
     mean = (
         np.broadcast_to(np.arange(4), (3, 4))[free] + SCALE.numpy()[free] * distribution.gaussian.loc.numpy()
     )
@@ -71,10 +80,11 @@ def test_samples_have_the_stated_moments(kind):
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(KINDS, repeat=2)))
-def test_kl_matches_monte_carlo(first, second):
+@pytest.mark.parametrize("constant", [CONSTANT, None], ids=["a constant", "no constants"])
+def test_kl_matches_monte_carlo(first, second, constant):
     torch.manual_seed(0)
     other_scale = SCALE * torch.tensor([[1.0, 1.0, 1.0, 1.0], [1.0, -1.3, 1.0, 0.8], [1.0, 1.0, 1.0, 1.0]])
-    p, q = build(first, 1, batch=(2,))[0], build(second, 2, scale=other_scale)[0]
+    p, q = build(first, 1, (2,), constant=constant)[0], build(second, 2, constant=constant, scale=other_scale)[0]
     chunks = p.sample((100_000,))
     ratio = p.log_prob(chunks) - q.log_prob(chunks)
     assert ((kl_divergence(p, q) - ratio.mean(0)).abs() < 4 * ratio.std(0) / 100_000**0.5).all()
