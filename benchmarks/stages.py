@@ -11,18 +11,23 @@ import torch
 from torch import Tensor
 
 from benchmarks.tasks import Task
-from gar_gym import GARPolicy, collect, distill, storage
+from gar_gym import GARPolicy, TeacherPolicy, collect, distill, storage
+from gar_gym.acting import Policy
 from gar_gym.distillation.accuracy import moment_errors
 from gar_gym.distillation.contexts import Split
+from gar_gym.distillation.sources import Source
+from gar_gym.evaluation import Evaluation, compare
 from gar_gym.progress import progress_bar
 
 FRESH_SAMPLES = 1024
+EVALUATION_SEED = 2027  # never used while choosing teachers or recipes
 
 
 class Stages:
     def __init__(self, task: Task, out: Path, pusht_zarr: Path | None = None, device: str = "cpu") -> None:
         self.task, self.folder = task, out / task.name
         self.teacher, self.demonstrations = task.teacher().to(device), task.demonstrations(pusht_zarr)
+        self.source = Source(self.teacher, self.demonstrations)
 
     def policy(self, name: str, make: Callable[[], GARPolicy]) -> GARPolicy:
         if not (self.folder / name).exists():
@@ -41,17 +46,26 @@ class Stages:
             f"paper-{covariance}", lambda: distill(self.teacher, self.demonstrations, **options)
         )
 
+    def default(self, with_env: bool = True) -> GARPolicy:
+        options = {"env": self.task.make_env} if with_env else {"bank": self.folder / "default-bank"}
+        name = "default-env" if with_env else "default"
+        return self.policy(name, lambda: distill(self.teacher, self.demonstrations, **options))
+
+    def evaluation(self, name: str, policy: Policy, episodes: int) -> Evaluation:
+        options = {"seed": EVALUATION_SEED, "num_envs": 4, "out": self.folder / "episodes" / name}
+        return compare({name: policy}, self.task.make_env, episodes, **options)[name]
+
     def truth(self) -> dict[str, Tensor]:
         """Moments of fresh teacher samples at the paper recipe's evaluation contexts."""
         path = self.folder / "truth.safetensors"
         if not path.exists():
             bank = collect(self.teacher, self.demonstrations, self.folder / "paper-bank", recipe="paper")
-            rows = torch.cat([shard.row[shard.split == Split.EVALUATION] for shard in bank])
+            rows = torch.cat([shard.row for shard in bank.shards(Split.EVALUATION)])
             generator, moments = torch.Generator().manual_seed(1), []
             with progress_bar("Sampling held-out contexts", len(rows)) as advance:
                 for row in rows.tolist():
                     noise = torch.randn(1, FRESH_SAMPLES, *self.teacher.noise_shape, generator=generator)
-                    samples = self.teacher.sample(self.demonstrations[row][None], noise)[0]
+                    samples = self.teacher.sample(self.source.read(np.array([row])), noise)[0]
                     moments.append(torch.stack([samples.mean(0), samples.var(0)]))
                     advance(1)
             mean, variance = torch.stack(moments, dim=1)
@@ -59,7 +73,7 @@ class Stages:
         return storage.read_tensors(path)
 
     def held_out(self) -> np.ndarray:
-        return self.demonstrations.observations[self.truth()["rows"].numpy()]
+        return self.source.read(self.truth()["rows"].numpy())
 
     def errors(self, policy: GARPolicy) -> dict:
         """The paper's Table 1, in the teacher's normalised units."""
@@ -68,3 +82,15 @@ class Stages:
             distribution.coordinates.motion(truth[key].to(distribution.scale)) for key in ("mean", "variance")
         )
         return moment_errors(distribution.gaussian.loc, distribution.gaussian.variance(), *true)
+
+    def smoothness(self, policy: Policy) -> dict[str, float | None]:
+        """Mean absolute second difference of the motion, and command flips, as ratios to the teacher's."""
+        contexts = self.held_out().repeat(16, axis=0)
+        is_command = np.isin(range(policy.layout.dim), [command.index for command in policy.layout.commands])
+        ours, theirs = policy.act(contexts, seed=0), TeacherPolicy(self.teacher).act(contexts, seed=1)
+
+        def ratio(channels: np.ndarray, order: int) -> float | None:
+            sizes = [np.abs(np.diff(chunks[..., channels], order, axis=1)).sum() for chunks in (ours, theirs)]
+            return float(sizes[0] / sizes[1]) if sizes[1] else None
+
+        return {"jitter": ratio(~is_command, 2), "flips": ratio(is_command, 1)}

@@ -12,7 +12,8 @@ import gymnasium as gym
 import torch
 
 from benchmarks import experts
-from gar_gym import ActionLayout, Command, FlowTeacher, storage
+from gar_gym import ActionLayout, Command, FlowTeacher, History, storage
+from gar_gym.evaluation import Evaluation
 from gar_gym.teachers import Demonstrations, FlowTransformer, read_zarr
 
 TEACHERS = Path(__file__).parent / "teachers"
@@ -32,6 +33,10 @@ class Task:
 
     def teacher(self) -> FlowTeacher:
         return FlowTransformer.load(TEACHERS / self.name).teacher()
+
+    def scores(self, evaluation: Evaluation) -> list[float]:
+        """Success; but the human PushT demonstrations stop short of it, so there the best reward."""
+        return [float(each.success) if self.record else each.best_reward for each in evaluation.episodes]
 
     def demonstrations(self, pusht_zarr: Path | None = None) -> Demonstrations:
         """Recorded or read once, and then kept under ``runs/``."""
@@ -62,7 +67,7 @@ TASKS = {
             "pusht",
             partial(gym.make, "gym_pusht:gym_pusht/PushT-v0"),
             ActionLayout(horizon=16, dim=2, execute=8),
-            training={"relative_to": (0, 1), "angles": (4,), "updates": 40_000},
+            training={"relative_to": (0, 1), "angles": (4,), "history": History(2), "state_noise": 0.1},
         ),
     )
 }

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.arrays import as_numbers
-from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_gym.teachers.fingerprint import fingerprint
 from gar_gym.teachers.observations import Batch, batch_size, take
 from gar_wrappers import chunk_env
@@ -31,8 +31,7 @@ class Policy(ABC):
     """A rule from observations to chunks, built on a teacher. It draws from its own random stream."""
 
     def __init__(self, teacher: FlowTeacher, seed: int | None = None) -> None:
-        if not isinstance(teacher, FlowTeacher):
-            raise TypeError(f"teacher must be a FlowTeacher, got {type(teacher).__name__}.")
+        require_teacher(teacher)
         self.teacher, self.layout = teacher, teacher.layout
         self._noise_shape = teacher.layout.shape
         self.seed(seed)

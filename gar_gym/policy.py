@@ -42,7 +42,7 @@ class GARPolicy(Policy):
         return MeanOnlyPolicy(self)
 
     def one_step(self) -> OneStepPolicy:
-        """The teacher's own prediction from the same pass, without readouts."""
+        """The teacher's own one-step prediction from the same fixed noise, without readouts."""
         return OneStepPolicy(self.teacher, self.readouts.noise)
 
     def save(self, folder: str | Path) -> None:
@@ -59,7 +59,7 @@ class GARPolicy(Policy):
 
     def _distribution(self, batch: Batch, single: bool = False) -> ChunkDistribution:
         readouts = self.readouts
-        features, one_step = self.teacher.probe(batch, readouts.noise)
+        features, one_step = self.teacher.probe(batch, readouts.noise, readouts.probe_time)
         scale, offset = self.teacher.units(batch)
         if readouts.noise.device != features.device:
             readouts.to(features.device)

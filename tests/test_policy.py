@@ -167,12 +167,12 @@ def test_stepwise_matches_wrap_with_history_across_episodes():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("covariance", ["diagonal", "full"])
-def test_cuda_agrees_with_the_cpu(covariance, tmp_path):
+@pytest.mark.parametrize(("recipe", "covariance"), [("default", "markov"), ("default", "full"), (QUICK, "diagonal"), (QUICK, "full")])
+def test_cuda_agrees_with_the_cpu(recipe, covariance, tmp_path):
     def teacher():
         return analytic_teacher(GRIPPER_LAYOUT, scale=2.0, offset=lambda observations: 3 * observations)
 
-    on_gpu = distill(teacher().to("cuda"), contexts(100), covariance=covariance)
+    on_gpu = distill(teacher().to("cuda"), contexts(100), recipe=recipe, covariance=covariance)
     on_gpu.save(tmp_path)
     on_cpu = GARPolicy.load(tmp_path, teacher())
     chunks, expected = on_cpu.act(OBSERVATIONS, seed=0), on_cpu.distribution(OBSERVATIONS)

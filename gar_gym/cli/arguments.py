@@ -43,7 +43,7 @@ class Demo(Run):
     """Episodes for each policy."""
     updates: int = 2000
     """Training updates of the teacher."""
-    contexts: int = 1000
+    contexts: int = 4000
     """Fitting contexts."""
 
 
@@ -76,9 +76,9 @@ class Fit(Run):
     recipe: str = "default"
     """default or paper."""
     covariance: str | None = None
-    """diagonal or full; by default the recipe's."""
+    """markov, diagonal or full; by default the recipe's."""
     samples: int | None = None
-    """Teacher chunks used at each context; by default the recipe's."""
+    """For the paper's recipe, how many of each context's samples to use, if not 384."""
     device: str = "cpu"
     """Where to fit, such as cuda."""
 

@@ -87,13 +87,10 @@ def describe(folder: Path) -> dict[str, Any]:
         kind, facts = "policy", {**readouts.architecture, "layout": layout, **readouts.summary}
     elif (folder / "bank.json").is_file():
         bank = Bank(folder)
-        complete = bank.shards_present() >= bank.shard_count
-        facts = {key: bank.manifest[key] for key in ("contexts", "samples", "noise_scheme", "seed")}
-        shards = sum(1 for _ in bank) if complete else bank.shards_present()
-        kind, facts = (
-            "bank",
-            {**facts, "layout": bank.teacher["layout"], "shards": shards, "complete": complete},
-        )
+        facts = {key: bank.manifest[key] for key in ("contexts", "samples", "noise_scheme", "probe_time", "seed")}
+        kind, facts = "bank", {**facts, "layout": bank.teacher["layout"], "missing_shards": bank.missing_shards()}
+        if not facts["missing_shards"]:
+            facts["shards"] = sum(1 for _ in bank.shards())
     elif (folder / "teacher.json").is_file():
         parameters = sum(parameter.numel() for parameter in FlowTransformer.load(folder).parameters())
         kind, facts = "teacher", {**storage.read_manifest(folder, "teacher"), "parameters": parameters}

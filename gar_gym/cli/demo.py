@@ -46,7 +46,7 @@ def planar_demonstrations(episodes: int, seed: int) -> Demonstrations:
 
 
 def demo(out: Path, arguments: Demo) -> None:
-    """Fill ``out`` with the teacher, its bank, two policies, ``results.json`` and ``demo.png``."""
+    """Fill ``out`` with the teacher, its bank, three policies, ``results.json`` and ``demo.png``."""
     seed = arguments.seed
     demonstrations = planar_demonstrations(200, seed)
     layout = ActionLayout(horizon=8, dim=2, execute=4)
@@ -55,7 +55,7 @@ def demo(out: Path, arguments: Demo) -> None:
     teacher = model.teacher()
     bank = collect(teacher, demonstrations, out / "bank", contexts=arguments.contexts, seed=seed)
     fitted = {
-        kind: GARPolicy(teacher, fit(bank, covariance=kind, seed=seed)) for kind in ("diagonal", "full")
+        kind: GARPolicy(teacher, fit(bank, covariance=kind, seed=seed)) for kind in ("diagonal", "full", "markov")
     }
     for kind, policy in fitted.items():
         policy.save(out / kind)

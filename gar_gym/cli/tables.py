@@ -70,11 +70,29 @@ def describe(result: Mapping[str, Any]) -> list[Table]:
     for key, value in result.items():
         if key == "policies" and isinstance(value, Mapping):
             tables.append(scores("Closed loop", value))
-        elif key == "held_out":
+        elif key == "held_out" and value:
             tables.append(errors(f"{value['contexts']} held-out contexts", {result["covariance"]: value}))
+            for name, text in _diagnosis(value).items():
+                facts.add_row(name, text)
         elif key != "optimization":
             facts.add_row(key.replace("_", " "), _plain(value))
     return [facts, *tables]
+
+
+def _diagnosis(held_out: Mapping[str, Any]) -> dict[str, str]:
+    hollow, floor = held_out["hollow"], held_out["sd_error_floor"]
+    covered = ", ".join(f"{level}% holds {share:.1f}%" for level, share in held_out["coverage"].items())
+    if hollow is None:
+        unsafe = "unknown: too few samples"
+    else:
+        places = [f"row {place['row']} (episode {place['episode']})" for place in hollow[:3]]
+        unsafe = f"at {len(hollow)} of {held_out['contexts']} held-out contexts"
+        unsafe += f", such as {', '.join(places)}" if places else ""
+    return {
+        "intervals": covered,
+        "SD error floor": "n/a" if floor is None else f"{floor:.2f}%, from the reference's own sampling noise",
+        "mean is unsafe": unsafe,
+    }
 
 
 def _plain(value: Any) -> str:

@@ -1,17 +1,24 @@
-"""How close predicted moments are to the teacher's: the paper's Table 1 and tail ratio."""
+"""How well readouts match the teacher at held-out contexts."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.contexts import Split
 from gar_gym.readouts import Readouts
+
+_LEVELS = (50, 90, 99)
+# With fewer independent draws, a Gaussian too would often look hollow.
+_MIN_DRAWS = 12
+# With fewer, the largest estimates of variance are mostly luck.
+_MIN_DRAWS_FOR_TAIL = 128
 
 
 def moment_errors(
@@ -41,22 +48,49 @@ def moment_errors(
     }
 
 
+def hollow(samples: Float[Tensor, "contexts samples d"]) -> Bool[Tensor, " contexts"]:
+    """Where the teacher avoids its own mean, which is then no safe action.
+
+    Along the direction in which the samples vary most, a Gaussian has 38% of them within half a standard
+    deviation of the mean. A context is hollow if it has under 5% there.
+    """
+    centred = samples - samples.mean(1, keepdim=True)
+    scores = (
+        torch.linalg.eigh((centred @ centred.mT).double()).eigenvectors[..., -1] * samples.shape[1] ** 0.5
+    )
+    return ((scores.abs() < 0.5).float().mean(1) < 0.05) & (centred.abs().amax((1, 2)) > 1e-4)
+
+
 @torch.no_grad()
-def held_out_errors(readouts: Readouts, bank: Bank) -> dict[str, Any]:
-    """``moment_errors`` on the bank's evaluation contexts, in teacher units."""
-    split = Split.EVALUATION if bank.counts[Split.EVALUATION] else Split.TUNING
-    parts = []
-    for shard in bank:
-        rows = shard.split == split
-        if rows.any():
-            gaussian, _ = readouts(shard.features[rows], shard.one_step[rows])
-            motion = readouts.coordinates.motion(shard.samples[rows])
-            parts.append(
-                (
-                    gaussian.loc,
-                    gaussian.variance(),
-                    motion.mean(1),
-                    ((motion - motion.mean(1, True)) ** 2).mean(1),
-                )
-            )
-    return moment_errors(*map(torch.cat, zip(*parts, strict=True)))
+def held_out_summary(readouts: Readouts, banks: Sequence[Bank]) -> dict[str, Any] | None:
+    """``moment_errors`` on the banks' evaluation contexts, in teacher units; None if there is no motion.
+
+    It adds ``sd_error_floor`` (the median SD error that exact readouts would show against so few samples),
+    ``coverage`` (the share of samples in each central interval) and the ``hollow`` contexts.
+    """
+    if not readouts.coordinates.size:
+        return None
+    split = Split.EVALUATION if any(bank.counts[Split.EVALUATION] for bank in banks) else Split.TUNING
+    edges = torch.special.ndtri(0.5 + torch.tensor(_LEVELS) / 200)
+    moments, coverage, floors, places = [], [], [], []
+    for number, bank in enumerate(banks):
+        draws = bank.samples[split] // (2 if bank.noise_scheme == "antithetic" else 1)
+        for shard in bank.shards(split):
+            gaussian, _ = readouts(shard.features, shard.one_step)
+            samples = readouts.coordinates.motion(shard.samples)
+            variance, mean = torch.var_mean(samples, dim=1, correction=0)
+            moments.append((gaussian.loc, gaussian.variance(), mean, variance))
+            scores = ((samples - gaussian.loc[:, None]) / gaussian.variance().sqrt()[:, None]).abs()
+            coverage.append(torch.stack([(scores < edge).float().mean((1, 2)) for edge in edges], dim=1))
+            floors.append(100 * (variance.sum(1) / (2 * draws)).sqrt() / mean.norm(dim=1))
+            if draws >= _MIN_DRAWS:
+                rows = torch.stack([shard.row, shard.episode], dim=1)[hollow(samples[:, :128])].tolist()
+                places += [{"bank": number, "row": row, "episode": episode} for row, episode in rows]
+    errors, floor = moment_errors(*map(torch.cat, zip(*moments, strict=True))), torch.cat(floors).nanmedian()
+    return {
+        **errors,
+        "tail_ratio": errors["tail_ratio"] if draws >= _MIN_DRAWS_FOR_TAIL else None,
+        "sd_error_floor": float(floor) if floor.isfinite() else None,
+        "coverage": dict(zip(map(str, _LEVELS), (100 * torch.cat(coverage).mean(0)).tolist(), strict=True)),
+        "hollow": places if draws >= _MIN_DRAWS else None,
+    }

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +13,24 @@ from torch import Tensor
 from gar_gym import storage
 from gar_gym.distillation.contexts import Split
 from gar_wrappers import ActionLayout
+from gar_wrappers.layout import whole_number
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Consecutive contexts. ``offset + scale * samples`` is in environment units; ``noise`` is ε★."""
+    """Contexts of one split. ``offset + scale * samples`` is in environment units.
+
+    ``row`` is a context's index in the observations, and ``noise`` is ε★. In an antithetic bank, ``draws``
+    is the noise behind the first half of the samples, without padding channels; otherwise it is empty.
+    """
 
     features: Float[Tensor, "contexts execute features"]
     one_step: Float[Tensor, "contexts execute dim"]
     samples: Float[Tensor, "contexts samples execute dim"]
+    draws: Float[Tensor, "contexts pairs horizon dim"]
     offset: Float[Tensor, "contexts #execute dim"]
     row: Int[Tensor, " contexts"]
     episode: Int[Tensor, " contexts"]
-    split: Int[Tensor, " contexts"]
     scale: Float[Tensor, "execute dim"]
     noise: Float[Tensor, "horizon noise_dim"]
 
@@ -34,12 +38,17 @@ class Shard:
         return self.offset[:, None] + self.scale * self.samples
 
 
-def shard_path(folder: Path, index: int) -> Path:
-    return folder / f"shard-{index:05d}.safetensors"
+def by_name(values: Mapping[Split, int]) -> dict[str, int]:
+    return {split.name.lower(): int(value) for split, value in values.items()}
+
+
+def shard_path(folder: Path, split: Split, first: int) -> Path:
+    """The shard that starts at this context of the split."""
+    return folder / f"{split.name.lower()}-{first:07d}.safetensors"
 
 
 class Bank:
-    """A folder that ``collect`` wrote. Iterating reads its shards one at a time."""
+    """A folder that ``collect`` wrote. ``counts`` and ``samples`` give each split's contexts, and samples each."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -47,32 +56,40 @@ class Bank:
         with storage.reading(self.folder / "bank.json"):
             self.teacher: dict[str, Any] = manifest["teacher"]
             self.layout = ActionLayout.from_dict(self.teacher["layout"])
-            self.samples: int = int(manifest["samples"])
             self.noise_scheme: str = manifest["noise_scheme"]
-            self.counts = {split: int(manifest["contexts"][split.name.lower()]) for split in Split}
-            self._shard_size = int(manifest["shard_size"])
-            self.shard_count = math.ceil(len(self) / max(self._shard_size, 1))
+            self.probe_time = float(manifest["probe_time"])
+            self.counts, self.samples, self._shard_sizes = (
+                {split: whole_number(key, manifest[key][split.name.lower()], minimum) for split in Split}
+                for key, minimum in (("contexts", 0), ("samples", 2), ("shard_size", 1))
+            )
 
     def __len__(self) -> int:
         return sum(self.counts.values())
 
-    def shards_present(self) -> int:
-        return len(list(self.folder.glob("shard-*.safetensors")))
+    @property
+    def teacher_samples(self) -> int:
+        return sum(self.counts[split] * self.samples[split] for split in Split)
 
-    def __iter__(self) -> Iterator[Shard]:
-        if (present := self.shards_present()) < self.shard_count:
+    def missing_shards(self) -> int:
+        return sum(not shard_path(self.folder, s, first).exists() for s in Split for first in self._firsts(s))
+
+    def shards(self, *splits: Split) -> Iterator[Shard]:
+        """Read the shards of these splits (by default all), one at a time."""
+        if missing := self.missing_shards():
             raise ValueError(
-                f"The bank at {self.folder} is incomplete: it has {present} of {self.shard_count} shards. "
+                f"The bank at {self.folder} is incomplete: it lacks {missing} of its shards. "
                 "Run the same collection again to finish it."
             )
-        for index in range(self.shard_count):
-            path = shard_path(self.folder, index)
-            tensors = storage.read_tensors(path)
-            with storage.reading(path):
-                shard, contexts = (
-                    Shard(**tensors),
-                    min(self._shard_size, len(self) - index * self._shard_size),
-                )
-                if shard.samples.shape != (contexts, self.samples, *self.layout.shape):
-                    raise ValueError(f"its samples, {tuple(shard.samples.shape)}, do not match bank.json")
-            yield shard
+        for split in splits or Split:
+            for first in self._firsts(split):
+                path = shard_path(self.folder, split, first)
+                contexts = min(self._shard_sizes[split], self.counts[split] - first)
+                tensors = storage.read_tensors(path)
+                with storage.reading(path):
+                    shard = Shard(**tensors)
+                    if shard.samples.shape != (contexts, self.samples[split], *self.layout.shape):
+                        raise ValueError(f"its samples, {tuple(shard.samples.shape)}, do not match bank.json")
+                yield shard
+
+    def _firsts(self, split: Split) -> range:
+        return range(0, self.counts[split], self._shard_sizes[split])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from gar_gym import storage
-from gar_gym.distillation.bank import Bank, Shard, shard_path
+from gar_gym.distillation.bank import Bank, Shard, by_name, shard_path
 from gar_gym.distillation.contexts import Split, select_contexts
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.sources import Source
 from gar_gym.progress import progress_bar
-from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.fingerprint import fingerprint
+from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import leaves
 
@@ -47,39 +48,43 @@ def collect(
         observations: An array ``[N, ...]``, a dict of them, or a dataset. Only a few are read at a time.
         episodes: Each observation's demonstration, so that none supplies both fitting and held-out contexts.
         contexts, samples: Override the recipe's.
-        batch_size: The most chunks in one call of ``velocity``. By default 512, or 4,096 on a GPU.
+        batch_size: The most chunks in one call of ``velocity``. By default 256, or 4,096 on a GPU.
     """
-    if not isinstance(teacher, FlowTeacher):
-        raise TypeError(f"teacher must be a FlowTeacher, got {type(teacher).__name__}.")
+    require_teacher(teacher)
     recipe, out = resolve(recipe, contexts=contexts, samples=samples), Path(out)
-    seed = whole_number("seed", seed, minimum=0)
-    if batch_size is None:
-        batch_size = 4096 if teacher.device.type == "cuda" else 512
-    collector = _Collector(teacher, Source(teacher, observations, episodes), recipe, seed, batch_size)
-    rows, splits = select_contexts(
-        collector.source.size, collector.source.episodes, recipe.contexts, _stream(seed, _SELECTION)
+    source = Source(teacher, observations, episodes)
+    collector = _Collector(teacher, source, recipe, whole_number("seed", seed, minimum=0), batch_size)
+    rows = select_contexts(
+        source.size,
+        source.episodes,
+        recipe.context_limits,
+        recipe.network == "paper",
+        _stream(seed, _SELECTION),
     )
-    chunk_floats = teacher.layout.execute * teacher.layout.dim
-    shard_size = min(max(_SHARD_FLOATS // (recipe.samples * chunk_floats), 1), _SHARD_CONTEXTS)
+    counts = {split: len(rows[split]) for split in Split}
+    draws, chunk_floats = recipe.samples_for(counts), teacher.layout.horizon * teacher.layout.dim
+    sizes = {s: min(max(_SHARD_FLOATS // (draws[s] * chunk_floats), 1), _SHARD_CONTEXTS) for s in Split}
     settings = {
         "teacher": fingerprint(teacher),
-        "observations": collector.check(rows, splits, progress),
-        "contexts": {split.name.lower(): int((splits == split).sum()) for split in Split},
-        "samples": recipe.samples,
-        "noise_scheme": "independent",
-        "seed": seed,
-        "shard_size": shard_size,
+        "observations": _check(source, np.concatenate(list(rows.values())), progress),
+        "contexts": by_name(counts),
+        "samples": by_name(draws),
+        "shard_size": by_name(sizes),
+        "noise_scheme": recipe.noise_scheme,
+        "probe_time": collector.probe_time,
+        "seed": collector.seed,
     }
     storage.require_resumable(out, "bank", settings)
-    with progress_bar("Sampling the teacher", len(rows), progress) as advance:
-        for index, first in enumerate(range(0, len(rows), shard_size)):
-            part = slice(first, first + shard_size)
-            if shard_path(out, index).exists():
-                advance(len(rows[part]))
-                continue
-            shard = collector.shard(rows[part], splits[part], advance)
-            storage.start_or_resume(out, "bank", settings)
-            storage.write_tensors(shard_path(out, index), vars(shard))
+    with progress_bar("Sampling the teacher", sum(counts.values()), progress) as advance:
+        for split in Split:
+            for first in range(0, counts[split], sizes[split]):
+                part, path = rows[split][first : first + sizes[split]], shard_path(out, split, first)
+                if path.exists():
+                    advance(len(part))
+                    continue
+                shard = collector.shard(part, draws[split], advance)
+                storage.start_or_resume(out, "bank", settings)
+                storage.write_tensors(path, vars(shard))
     return Bank(out)
 
 
@@ -91,45 +96,56 @@ def _groups(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return np.split(rows, range(size, len(rows), size))
 
 
+def _check(source: Source, rows: np.ndarray, progress: bool) -> str:
+    """Read every context once, so that a bad one fails before any sampling, and hash them."""
+    hasher = hashlib.sha256(rows.astype(np.int64).tobytes())
+    with progress_bar("Checking observations", len(rows), progress) as advance:
+        for group in _groups(rows, _CONTEXTS_IN_MEMORY):
+            for part in leaves(source.read(group)):
+                hasher.update(repr(part).encode() if isinstance(part, list) else part.tobytes())
+            advance(len(group))
+    return hasher.hexdigest()
+
+
 class _Collector:
     def __init__(
-        self, teacher: FlowTeacher, source: Source, recipe: Recipe, seed: int, batch_size: int
+        self, teacher: FlowTeacher, source: Source, recipe: Recipe, seed: int, batch_size: int | None
     ) -> None:
-        self.teacher, self.source, self.recipe, self.seed = teacher, source, recipe, seed
-        self.batch_size = whole_number("batch_size", batch_size)
-        self.probe = torch.from_numpy(_stream(seed, _PROBE).standard_normal(teacher.noise_shape, np.float32))
+        self.teacher, self.source, self.seed = teacher, source, seed
+        automatic = 4096 if teacher.device.type == "cuda" else 256
+        self.batch_size = whole_number("batch_size", automatic if batch_size is None else batch_size)
+        self.antithetic = recipe.noise_scheme == "antithetic"
+        self.probe_time = (
+            min(round(recipe.probe_time * teacher.num_steps), teacher.num_steps - 1) / teacher.num_steps
+        )
+        probe = torch.from_numpy(_stream(seed, _PROBE).standard_normal(teacher.noise_shape, np.float32))
+        self.probe = torch.zeros_like(probe) if self.antithetic else probe
 
-    def check(self, rows: np.ndarray, splits: np.ndarray, progress: bool) -> str:
-        """Read every context once, so that a bad one fails before any sampling, and hash them."""
-        hasher = hashlib.sha256(np.stack([rows, splits]).astype(np.int64).tobytes())
-        with progress_bar("Checking observations", len(rows), progress) as advance:
-            for group in _groups(rows, _CONTEXTS_IN_MEMORY):
-                for part in leaves(self.source.read(group)):
-                    hasher.update(repr(part).encode() if isinstance(part, list) else part.tobytes())
-                advance(len(group))
-        return hasher.hexdigest()
-
-    def shard(self, rows: Int[np.ndarray, " contexts"], splits: np.ndarray, advance: Any) -> Shard:
+    def shard(
+        self, rows: Int[np.ndarray, " contexts"], samples: int, advance: Callable[[int], None]
+    ) -> Shard:
         teacher, parts = self.teacher, []
-        for group in _groups(rows, min(max(self.batch_size // self.recipe.samples, 1), _CONTEXTS_IN_MEMORY)):
-            batch = self.source.read(group)
+        for group in _groups(rows, min(max(self.batch_size // samples, 1), _CONTEXTS_IN_MEMORY)):
+            batch, noise = self.source.read(group), self._noise(group, samples)
             condition = teacher.condition(batch)
-            features, one_step = teacher.probe(batch, self.probe, condition)
+            features, one_step = teacher.probe(batch, self.probe, self.probe_time, condition)
             if not features.isfinite().all():
                 raise ValueError("The teacher's features, the projection's input, contain NaN or infinity.")
-            samples = teacher.sample(batch, self._noise(group), condition, self.batch_size)
+            chunks = teacher.sample(batch, noise, condition, self.batch_size)
             scale, offset = teacher.units(batch)
-            outputs = features, one_step, samples, offset.expand(len(group), -1, -1)
+            draws = noise[:, : samples // 2 if self.antithetic else 0, :, : teacher.layout.dim]
+            outputs = features, one_step, chunks, draws, offset.expand(len(group), -1, -1)
             parts.append([output.to("cpu", copy=True) for output in outputs])
             advance(len(group))
         episodes = rows if self.source.episodes is None else self.source.episodes[rows]
-        labels = (torch.tensor(label, dtype=torch.int64) for label in (rows, episodes, splits))
+        labels = (torch.tensor(label, dtype=torch.int64) for label in (rows, episodes))
         return Shard(*(*map(torch.cat, zip(*parts, strict=True)), *labels, scale, self.probe))
 
-    def _noise(self, rows: np.ndarray) -> Float[Tensor, "contexts samples horizon noise_dim"]:
+    def _noise(self, rows: np.ndarray, samples: int) -> Float[Tensor, "contexts samples horizon noise_dim"]:
         """Each context has its own stream, so its noise does not depend on batching or resuming."""
-        shape = (self.recipe.samples, *self.teacher.noise_shape)
+        shape = (samples // 2 if self.antithetic else samples, *self.teacher.noise_shape)
         draws = [
             _stream(self.seed, _SAMPLES, row).standard_normal(shape, np.float32) for row in rows.tolist()
         ]
-        return torch.from_numpy(np.stack(draws))
+        noise = torch.from_numpy(np.stack(draws))
+        return torch.cat([noise, -noise], dim=1) if self.antithetic else noise

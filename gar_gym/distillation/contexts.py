@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import IntEnum
 
 import numpy as np
@@ -27,9 +28,13 @@ def interior_frames(length: int, count: int) -> Int[np.ndarray, " count"]:
 
 
 def select_contexts(
-    size: int, episodes: Int[np.ndarray, " size"] | None, contexts: int, rng: np.random.Generator
-) -> tuple[Int[np.ndarray, " chosen"], Int[np.ndarray, " chosen"]]:
-    """Rows to use, in order, and the ``Split`` of each.
+    size: int,
+    episodes: Int[np.ndarray, " size"] | None,
+    limits: Mapping[Split, int],
+    margins: bool,
+    rng: np.random.Generator,
+) -> dict[Split, Int[np.ndarray, " chosen"]]:
+    """Each split's rows, in order. With ``margins``, the paper's rule keeps them off an episode's ends.
 
     A twelfth of the episodes go to tuning and a twelfth to evaluation. Without episodes, rows do.
     """
@@ -39,21 +44,17 @@ def select_contexts(
         raise ValueError(f"Distillation needs at least 2 {unit}, one to fit on and one to tune on; got 1.")
     held_out, order = max(len(groups) // 12, 1), rng.permutation(len(groups))
     tuning, evaluation, fitting = np.split(order, [held_out, min(2 * held_out, len(groups) - 1)])
-    budgets = (contexts, max(contexts // 10, 1), max(contexts // 10, 1))
-    chosen = [
-        _spread([groups[index] for index in members], budget)
-        for members, budget in zip((fitting, tuning, evaluation), budgets, strict=True)
-    ]
-    rows, splits = np.concatenate(chosen), np.repeat(list(Split), [len(part) for part in chosen])
-    order = np.argsort(rows)
-    return rows[order], splits[order]
+    return {
+        split: np.sort(_spread([groups[index] for index in members], limits[split], margins))
+        for split, members in zip(Split, (fitting, tuning, evaluation), strict=True)
+    }
 
 
-def _spread(episodes: list[np.ndarray], budget: int) -> Int[np.ndarray, " chosen"]:
+def _spread(episodes: list[np.ndarray], budget: int, margins: bool) -> Int[np.ndarray, " chosen"]:
     """At most ``budget`` rows, shared equally between the episodes and evenly spaced within each."""
     lengths = np.array([len(rows) for rows in episodes], dtype=np.int64)
     room = (lengths - _MARGINS - 1).clip(min=0)
-    interior = room.sum() >= budget  # otherwise the margins would waste scarce frames
+    interior = margins and room.sum() >= budget  # otherwise the margins would waste scarce frames
     counts = _equal_shares(room if interior else lengths, budget)
     chosen = [
         rows[

@@ -1,29 +1,30 @@
-"""From a bank to readouts, without the teacher."""
+"""From banks to readouts, without the teacher."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
-from torch import Tensor
 
-from gar_gym.distillation import paper
-from gar_gym.distillation.accuracy import held_out_errors
+from gar_gym.distillation import paper, residual
+from gar_gym.distillation.accuracy import held_out_summary
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.recipes import Recipe, resolve
-from gar_gym.distillation.targets import find_coordinates, gather
+from gar_gym.distillation.targets import Targets, find_coordinates, gather
 from gar_gym.readouts import Readouts
-from gar_wrappers.layout import ActionLayout, whole_number
+from gar_wrappers.layout import whole_number
 
-MAX_FULL_COORDINATES = 384
+_METHODS: dict[str, Any] = {"paper": paper, "residual": residual}
+_PAPER_SEED = 17
 
 
 @torch.inference_mode(False)
 def fit(
-    bank: Bank | str | Path,
+    bank: Bank | str | Path | Sequence[Bank | str | Path],
     *,
     recipe: str | Recipe = "default",
     covariance: str | None = None,
@@ -32,63 +33,71 @@ def fit(
     device: str | torch.device = "cpu",
     progress: bool = True,
 ) -> Readouts:
-    """Fit readouts to a bank. ``GARPolicy(teacher, readouts)`` acts with them; ``save`` writes a policy.
+    """Fit readouts to a bank, or to several of one teacher. The result is on the CPU.
 
-    ``covariance`` and ``samples`` override the recipe's. The result is on the CPU.
+    ``GARPolicy(teacher, readouts)`` acts with them, and ``readouts.save`` writes a policy. ``covariance``
+    overrides the recipe's, and ``samples`` how many the paper's recipe uses at each context.
     """
-    bank = bank if isinstance(bank, Bank) else Bank(bank)
-    recipe, seed = (
-        resolve(recipe, covariance=covariance, samples=samples),
-        whole_number("seed", seed, minimum=0),
-    )
-    require_tractable(recipe, bank.layout)
-    if bank.samples < recipe.samples:
-        raise ValueError(
-            f"The {recipe.name} recipe needs {recipe.samples} samples a context, and the bank at {bank.folder} "
-            f"has {bank.samples}. Collect with that recipe, or fit with samples={bank.samples}."
-        )
-    coordinates = find_coordinates(bank)
-    data = gather(
-        bank, partial(paper.summarize, coordinates=coordinates, recipe=recipe), torch.device(device)
-    )
-    fitting, tuning = ((data["split"] == split).nonzero()[:, 0] for split in (Split.FITTING, Split.TUNING))
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(paper.SEED + seed)
-        noise, width = next(iter(bank)).noise, data["features"].shape[-1]
-        readouts = Readouts(coordinates, noise, bank.teacher, "paper", width, recipe.covariance).to(device)
-    _standardize(readouts, data["features"], fitting)
-    report = paper.train(readouts.network, coordinates, data, fitting, tuning, recipe, seed, progress)
+    given = [bank] if isinstance(bank, Bank | str | Path) else bank
+    banks = [each if isinstance(each, Bank) else Bank(each) for each in given]
+    recipe = resolve(recipe, covariance=covariance, samples=samples)
+    seed, device = whole_number("seed", seed, minimum=0), torch.device(device)
+    noise = _require_suitable(banks, recipe)
+    method, coordinates = _METHODS[recipe.network], find_coordinates(banks)
+    targets = gather(banks, partial(method.summarize, coordinates=coordinates, recipe=recipe), device)
+    with torch.random.fork_rng(devices=[targets.features.device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(_PAPER_SEED + seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[targets.features.device.index].manual_seed(_PAPER_SEED + seed)
+        architecture = recipe.network, targets.features.shape[-1], recipe.covariance, banks[0].probe_time
+        readouts = Readouts(coordinates, noise, banks[0].teacher, *architecture).to(device)
+        _standardize(readouts, targets)
+        report = method.train(readouts.network, coordinates, targets, recipe, _PAPER_SEED + seed, progress)
     readouts.requires_grad_(False).cpu()
     readouts.summary = {
         "recipe": recipe.name,
         "seed": seed,
-        "fitting_contexts": len(fitting),
-        "teacher_samples": len(bank) * recipe.samples,
-        "held_out": held_out_errors(readouts, bank),
+        "fitting_contexts": len(targets.fitting),
+        "teacher_samples": sum(each.teacher_samples for each in banks),
+        "held_out": held_out_summary(readouts, banks),
         "optimization": report,
     }
     return readouts
 
 
-def require_tractable(recipe: Recipe, layout: ActionLayout) -> None:
-    size = layout.execute * (layout.dim - len(layout.commands))
-    if recipe.covariance == "full" and size > MAX_FULL_COORDINATES:
-        raise ValueError(
-            f"Full covariance is limited to {MAX_FULL_COORDINATES} executed continuous coordinates, and this "
-            f"layout has {size}. Choose another covariance."
-        )
+def _require_suitable(banks: list[Bank], recipe: Recipe) -> torch.Tensor:
+    """Refuse banks that do not suit the recipe or each other, and return their ε★."""
+    if not banks:
+        raise ValueError("There is no bank to fit to.")
+    first = banks[0]
+    recipe.require_tractable(first.layout)
+    noise = next(first.shards()).noise
+    for bank in banks:
+        if bank.noise_scheme != recipe.noise_scheme:
+            raise ValueError(
+                f"The {recipe.name} recipe needs {recipe.noise_scheme} noise, and the bank at {bank.folder} has "
+                f"{bank.noise_scheme} noise. Collect and fit with the same recipe."
+            )
+        if recipe.network == "paper" and (has := bank.samples[Split.FITTING]) < recipe.samples:
+            raise ValueError(
+                f"The {recipe.name} recipe needs {recipe.samples} samples a context, and the bank at "
+                f"{bank.folder} has {has}. Collect that many, or fit with samples={has}."
+            )
+        same_pass = bank.probe_time == first.probe_time and torch.equal(next(bank.shards()).noise, noise)
+        if bank.teacher != first.teacher or not same_pass:
+            raise ValueError(
+                f"The banks at {first.folder} and {bank.folder} differ in their teacher or probe."
+            )
+    return noise
 
 
-def _standardize(
-    readouts: Readouts, features: Float[Tensor, "contexts execute features"], fitting: Int[Tensor, " fitting"]
-) -> None:
+def _standardize(readouts: Readouts, targets: Targets) -> None:
     """Take the readouts' feature statistics from the fitting rows, and apply them in place."""
-    parts = fitting.split(256)
-    mean = torch.stack([features[rows].double().sum(0) for rows in parts]).sum(0) / len(fitting)
+    features, count = targets.features, len(targets.fitting)
+    parts = features[:count].split(256)
+    mean = torch.stack([part.double().sum(0) for part in parts]).sum(0) / count
     features -= readouts.feature_mean.copy_(mean)
-    spread = (
-        torch.stack([features[rows].square().mean(1).sum(0) for rows in parts]).sum(0) / len(fitting)
-    ).sqrt()
+    spread = (torch.stack([part.square().mean(1).sum(0) for part in parts]).sum(0) / count).sqrt()
     # A feature that barely varies here may still move at other states, so it is not magnified.
     varies = spread > 1e-6 * mean.abs().amax(0)
     floor = 0.1 * spread[varies].median() if varies.any() else 1.0

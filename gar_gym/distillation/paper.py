@@ -12,14 +12,29 @@ from gar_gym.distillation.bank import Shard
 from gar_gym.distillation.optimization import Schedule, optimize
 from gar_gym.distillation.recipes import Recipe
 from gar_gym.distillation.regression import fit_affine
-from gar_gym.distillation.targets import regularized_covariance
+from gar_gym.distillation.targets import Targets
 from gar_gym.distributions import Coordinates
 from gar_gym.distributions.commands import log_phi
 from gar_gym.readouts.paper import PaperNetwork
 
-SEED = 17
+SHRINKAGE = 0.05
 LOG_PENALTY = 0.1
 COMMAND_SCHEDULE = Schedule(learning_rate=1e-4, weight_decay=1e-5, evaluate_every=100, max_updates=3000)
+
+
+def regularized_covariance(samples: Float[Tensor, "contexts samples d"]) -> Float[Tensor, "contexts d d"]:
+    """``0.95 Ŝ + 0.05 diag Ŝ``, with eigenvalues floored at ``max(1e-5 · mean diag Ŝ, 1e-10)``."""
+    centred = samples.double() - samples.double().mean(1, keepdim=True)
+    covariance = centred.mT @ centred / samples.shape[1]
+    variance = covariance.diagonal(dim1=1, dim2=2).clone()
+    covariance.mul_(1 - SHRINKAGE).diagonal(dim1=1, dim2=2).copy_(variance)
+    floor = (1e-5 * variance.mean(1, keepdim=True)).clamp_min(1e-10)
+    # Shrinkage already keeps every eigenvalue above SHRINKAGE times the smallest variance.
+    low = (SHRINKAGE * variance < floor).any(1)
+    if low.any():
+        values, vectors = torch.linalg.eigh(covariance[low])
+        covariance[low] = vectors * values.maximum(floor[low])[:, None] @ vectors.mT
+    return covariance.float()
 
 
 def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[str, Tensor]:
@@ -47,17 +62,16 @@ def full_loss(covariance: Float[Tensor, "contexts d d"], target: Float[Tensor, "
 def train(
     network: PaperNetwork,
     coordinates: Coordinates,
-    data: dict[str, Tensor],
-    fitting: Tensor,
-    tuning: Tensor,
+    targets: Targets,
     recipe: Recipe,
     seed: int,
     progress: bool,
 ) -> dict[str, Any]:
     """Fit ``network`` to the columns of ``summarize`` and standardised features, and report."""
-    features, frequency, target = data["features"], data["frequency"], data["covariance"]
+    features, fitting, tuning = targets.features, targets.fitting, targets.tuning
+    frequency, target = targets.columns["frequency"], targets.columns["covariance"]
     report = {}
-    fit_affine(network.mean, features, data["mean"] - data["one_step"], fitting, coordinates.free)
+    fit_affine(network.mean, features, targets.columns["mean"] - targets.one_step, fitting, coordinates.free)
 
     def cross_entropy(rows: Tensor) -> Tensor:
         eta, on = network.commands(features[rows]), frequency[rows]
@@ -73,7 +87,7 @@ def train(
             fitting,
             tuning,
             COMMAND_SCHEDULE,
-            SEED + seed,
+            seed,
             "Fitting commands",
             progress,
         )
@@ -97,7 +111,7 @@ def train(
             fitting,
             tuning,
             recipe.schedule,
-            SEED + seed,
+            seed,
             "Fitting covariance",
             progress,
         )

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.optimization import Schedule
 from gar_gym.readouts.readouts import NETWORKS
-from gar_wrappers.layout import whole_number
+from gar_wrappers.layout import ActionLayout, whole_number
+
+MAX_FULL_COORDINATES = 384
 
 
 @dataclass(frozen=True)
@@ -15,28 +18,93 @@ class Recipe:
     """Use ``dataclasses.replace`` on one of ``RECIPES`` to make your own.
 
     Attributes:
-        contexts: The most fitting contexts. A tenth as many are added for tuning, and again for evaluation.
-        samples: Teacher chunks at each context.
-        schedule: How the covariance readout is optimised.
+        network: ``"paper"`` or ``"residual"``. It also decides how contexts and noise are drawn.
+        contexts: The most fitting contexts. Tuning and evaluation contexts come on top.
+        samples: Teacher chunks at a context. There are fewer where ``budget`` calls for that.
+        budget: The most teacher chunks in all, if there is a limit.
+        probe_time: How far along the flow the one pass is made, rounded to one of the teacher's steps.
+        rounds: How many times the student is rolled out, given an environment.
+        schedule: How the network is optimised.
     """
 
     name: str
-    contexts: int = 6000
-    samples: int = 384
-    covariance: str = "diagonal"
-    schedule: Schedule = field(default_factory=Schedule)
+    network: str
+    contexts: int
+    samples: int
+    covariance: str
+    schedule: Schedule
+    budget: int | None = None
+    probe_time: float = 0.0
+    rounds: int = 3
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "contexts", whole_number("contexts", self.contexts))
-        object.__setattr__(self, "samples", whole_number("samples", self.samples, minimum=2))
-        choices = NETWORKS["paper"].COVARIANCES
+        for name, minimum in (("contexts", 1), ("samples", 2), ("rounds", 1)):
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
+        choices = NETWORKS[self.network].COVARIANCES
         if self.covariance not in choices:
-            raise ValueError(f"Unknown covariance {self.covariance!r}. Choose from: {', '.join(choices)}.")
+            raise ValueError(
+                f"The {self.name} recipe has no covariance {self.covariance!r}. Choose from: {', '.join(choices)}."
+            )
+
+    @property
+    def noise_scheme(self) -> str:
+        """Antithetic draws come in pairs ``ε, -ε``: the first half of the samples, then the second."""
+        return "independent" if self.network == "paper" else "antithetic"
+
+    @property
+    def context_limits(self) -> dict[Split, int]:
+        # Evaluation contexts take the full number of samples, so under a budget there are few.
+        tuning, evaluation = self.contexts // 10, self.contexts // (80 if self.budget else 10)
+        return {
+            Split.FITTING: self.contexts,
+            Split.TUNING: max(tuning, 1),
+            Split.EVALUATION: max(evaluation, 1),
+        }
+
+    def samples_for(self, counts: dict[Split, int]) -> dict[Split, int]:
+        """How many samples the contexts of each split get, given how many contexts there are."""
+        step = 2 if self.noise_scheme == "antithetic" else 1
+        full = learning = self.samples // step * step
+        if self.budget:
+            spare = self.budget - full * counts[Split.EVALUATION]
+            learning = min(
+                full, max(spare // (counts[Split.FITTING] + counts[Split.TUNING]) // step * step, 2)
+            )
+        return {Split.FITTING: learning, Split.TUNING: learning, Split.EVALUATION: full}
+
+    def require_tractable(self, layout: ActionLayout) -> None:
+        size = layout.execute * (layout.dim - len(layout.commands))
+        if self.covariance == "full" and size > MAX_FULL_COORDINATES:
+            raise ValueError(
+                f"Full covariance is limited to {MAX_FULL_COORDINATES} executed continuous coordinates, and "
+                f"this layout has {size}. Choose another covariance."
+            )
 
 
 RECIPES = {
-    "paper": Recipe("paper"),
-    "default": Recipe("default", schedule=Schedule(evaluate_every=100, hold=1200, max_updates=6000)),
+    "default": Recipe(
+        "default",
+        "residual",
+        contexts=24_000,
+        samples=30,
+        covariance="markov",
+        budget=192_000,
+        probe_time=0.2,
+        schedule=Schedule(
+            learning_rate=2e-3,
+            weight_decay=0.1,
+            batch_size=128,
+            evaluate_every=200,
+            hold=0,
+            patience=3,
+            min_learning_rate=6e-4,
+            final_patience=2,
+            max_updates=12_000,
+            tolerance=1e-3,
+            average=0.998,
+        ),
+    ),
+    "paper": Recipe("paper", "paper", contexts=6000, samples=384, covariance="diagonal", schedule=Schedule()),
 }
 
 

@@ -8,31 +8,50 @@ from torch import Tensor
 
 from gar_gym.readouts.paper import PositionAffine
 
+# Directions weaker than this, relative to the strongest, hold only float32 rounding.
+_RANK_TOLERANCE = 1e-10
+_RIDGES = [10.0**power for power in range(-6, 3)]
+
 
 @torch.no_grad()
 def fit_affine(
     affine: PositionAffine,
     features: Float[Tensor, "contexts execute features"],
     targets: Float[Tensor, "contexts execute outputs"],
-    rows: Int[Tensor, " fitting"],
+    fitting: Int[Tensor, " fitting"],
     used: Bool[Tensor, "execute outputs"] | None = None,
+    tuning: Int[Tensor, " tuning"] | None = None,
 ) -> None:
-    """Solve ``W u_h + w_h ≈ target`` over ``rows``, at the ``used`` coordinates.
+    """Solve ``W u_h + w_h ≈ target`` over the fitting rows, at the ``used`` coordinates.
 
-    The features must have zero mean over ``rows`` at each position, which makes the bias the mean target.
+    The features must have zero mean over those rows at each position, which makes the bias the mean target.
+    With ``tuning`` rows, each output gets the ridge penalty that does best on them.
     """
-    affine.bias.copy_(targets[rows].mean(0))
+    affine.bias.copy_(targets[fitting].mean(0))
     used = torch.ones_like(affine.bias, dtype=torch.bool) if used is None else used
-    width = features.shape[-1]
+
+    def design(rows: Tensor, positions: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        centred = (targets[rows] - affine.bias)[:, positions][..., outputs]
+        return features[rows][:, positions].flatten(0, 1).double(), centred.flatten(0, 1).double()
+
     for positions in used.T.unique(dim=0):
-        outputs = (positions == used.T).all(1)
-        gram = features.new_zeros(width, width, dtype=torch.float64)
-        moment = features.new_zeros(width, int(outputs.sum()), dtype=torch.float64)
-        for part in rows.split(256):
-            inputs = features[part][:, positions].flatten(0, 1).double()
-            gram += inputs.T @ inputs
-            moment += (
-                inputs.T @ (targets[part] - affine.bias)[:, positions][..., outputs].flatten(0, 1).double()
-            )
-        # Directions this weak hold only float32 rounding, as LayerNorm's missing one does.
-        affine.weight[:, outputs] = (torch.linalg.pinv(gram, rtol=1e-10, hermitian=True) @ moment).float()
+        if not positions.any():
+            continue
+        outputs, gram, moment = (positions == used.T).all(1), torch.tensor(0.0), torch.tensor(0.0)
+        for rows in fitting.split(256):
+            inputs, wanted = design(rows, positions, outputs)
+            gram, moment = gram + inputs.T @ inputs, moment + inputs.T @ wanted
+        values, vectors = torch.linalg.eigh(gram)
+        kept = values > _RANK_TOLERANCE * values[-1]
+        values, vectors = values[kept, None], vectors[:, kept]
+        ridges = [0.0] if tuning is None else _RIDGES
+        weights = torch.stack(
+            [vectors @ (vectors.T @ moment / (values + r * values.mean())) for r in ridges], -1
+        )
+        errors = torch.zeros_like(weights[0])
+        for rows in () if tuning is None else tuning.split(256):
+            inputs, wanted = design(rows, positions, outputs)
+            errors += (torch.tensordot(inputs, weights, 1) - wanted[..., None]).square().sum(0)
+        affine.weight[:, outputs] = weights.take_along_dim(errors.argmin(1)[None, :, None], -1)[
+            ..., 0
+        ].float()

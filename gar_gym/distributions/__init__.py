@@ -6,4 +6,12 @@ from gar_gym.distributions.coordinates import Coordinates
 from gar_gym.distributions.gaussians import DiagonalGaussian, FullGaussian, Gaussian
 from gar_gym.distributions.markov import MarkovGaussian
 
-__all__ = ["ChunkDistribution", "Commands", "Coordinates", "DiagonalGaussian", "FullGaussian", "Gaussian", "MarkovGaussian"]
+__all__ = [
+    "ChunkDistribution",
+    "Commands",
+    "Coordinates",
+    "DiagonalGaussian",
+    "FullGaussian",
+    "Gaussian",
+    "MarkovGaussian",
+]

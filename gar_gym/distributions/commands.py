@@ -26,14 +26,19 @@ class Commands:
     ) -> None:
         self.eta, self.eta_after_on = eta, eta if eta_after_on is None else eta_after_on
 
-    def from_noise(self, noise: Float[Tensor, "... execute commands"]) -> Bool[Tensor, "... execute commands"]:
+    def from_noise(
+        self, noise: Float[Tensor, "... execute commands"]
+    ) -> Bool[Tensor, "... execute commands"]:
         if self.eta_after_on is self.eta:
             return self.eta >= noise
         return _follow(turns_on=self.eta >= noise, turns_off=self.eta_after_on < noise)
 
     def probs(self) -> Float[Tensor, "*batch execute commands"]:
         """The marginal probability of *on*."""
-        after_off, after_on = torch.special.ndtr(self.eta).unbind(-2), torch.special.ndtr(self.eta_after_on).unbind(-2)
+        after_off, after_on = (
+            torch.special.ndtr(self.eta).unbind(-2),
+            torch.special.ndtr(self.eta_after_on).unbind(-2),
+        )
         probs = [after_off[0]]
         for h in range(1, len(after_off)):
             probs.append(after_off[h].lerp(after_on[h], probs[-1]))

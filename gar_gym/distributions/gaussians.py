@@ -48,7 +48,9 @@ class Gaussian(ABC):
     def kl(self, other: Gaussian) -> Float[Tensor, "*batch"]:
         """``KL(self ‖ other)``, for any two kinds."""
         distance = other.whiten(self.loc - other.loc).square().sum(-1)
-        return 0.5 * (other._trace_of(self) - self.loc.shape[-1] + distance) + other.log_det() - self.log_det()
+        return (
+            0.5 * (other._trace_of(self) - self.loc.shape[-1] + distance) + other.log_det() - self.log_det()
+        )
 
     def _trace_of(self, other: Gaussian) -> Float[Tensor, "*batch"]:
         """``tr(Σ⁻¹ Σ_other)``."""

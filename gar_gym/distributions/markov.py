@@ -69,12 +69,16 @@ class MarkovGaussian(Gaussian):
         return self.scale.square()
 
     def affine(self, scale: Tensor, shift: Tensor) -> MarkovGaussian:
-        return MarkovGaussian(shift + scale * self.loc, scale * self.scale, self.memory, self.mixing, self.cells)
+        return MarkovGaussian(
+            shift + scale * self.loc, scale * self.scale, self.memory, self.mixing, self.cells
+        )
 
     def _trace_of(self, other: Gaussian) -> Tensor:
         if isinstance(other, DiagonalGaussian):
             identity = torch.eye(self.mixing.shape[-1]).to(self.mixing)[None]
-            other = MarkovGaussian(other.loc, other.scale, torch.zeros_like(self.memory), identity, self.cells)
+            other = MarkovGaussian(
+                other.loc, other.scale, torch.zeros_like(self.memory), identity, self.cells
+            )
         if not isinstance(other, MarkovGaussian):
             return super()._trace_of(other)
         # Our innovation, in terms of theirs and of their last two states. The weights of those states vanish

@@ -63,7 +63,8 @@ def compare(
 ) -> dict[str, Evaluation]:
     """Evaluate each named policy on the same starts. See ``rollout`` for the options.
 
-    With ``out``, each episode is written to that folder as it ends, and the same call again resumes.
+    With ``out``, each episode is written to that folder as it ends, and the same call again resumes,
+    or extends it to more episodes.
     """
     require_factory(make_env)
     episodes, log = whole_number("episodes", episodes), None
@@ -71,7 +72,6 @@ def compare(
         settings = {
             "policies": {name: policy.identity() for name, policy in policies.items()},
             "environment": _describe(make_env),
-            "episodes": episodes,
             "seed": seed,
             "deterministic": deterministic,
         }
@@ -81,7 +81,7 @@ def compare(
         done = log.read(name) if log else {}
         remaining = [index for index in range(episodes) if index not in done]
         with progress_bar(f"Running {name}", episodes, progress) as advance:
-            advance(len(done))
+            advance(episodes - len(remaining))
             for episode in rollout(
                 policy,
                 make_env,

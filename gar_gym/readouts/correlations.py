@@ -47,7 +47,9 @@ class ChainGrid(nn.Module):
     ) -> MarkovGaussian:
         """Any ``memory`` and ``below`` give a valid chain; zeros give independent coordinates."""
         mixing = unit_rows(torch.addcmul(self.identity, below.unsqueeze(-3), self.coupled))
-        return MarkovGaussian(loc, scale, memory.clamp(-_MAX_MEMORY, _MAX_MEMORY) * self.lagged, mixing, self.cells)
+        return MarkovGaussian(
+            loc, scale, memory.clamp(-_MAX_MEMORY, _MAX_MEMORY) * self.lagged, mixing, self.cells
+        )
 
 
 def unit_rows(factor: Float[Tensor, "... n n"]) -> Float[Tensor, "... n n"]:

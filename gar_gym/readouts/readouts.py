@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from gar_gym import storage
 from gar_gym.distributions import Commands, Coordinates, Gaussian
 from gar_gym.readouts.paper import PaperNetwork
+from gar_gym.readouts.residual import ResidualNetwork
 from gar_wrappers import ActionLayout
 
-NETWORKS = {"paper": PaperNetwork}
+NETWORKS: dict[str, Any] = {"paper": PaperNetwork, "residual": ResidualNetwork}
 _WEIGHTS = "readouts.safetensors"
 
 
@@ -23,6 +24,7 @@ class Readouts(nn.Module):
 
     Attributes:
         noise: The fixed input ε★ of that pass.
+        probe_time: How far along the flow that pass is made, from 0 at the noise.
         teacher: The fingerprint of the teacher that they were fitted to.
         summary: How they were fitted, and how well, as JSON.
     """
@@ -39,10 +41,16 @@ class Readouts(nn.Module):
         network: str,
         features: int,
         covariance: str,
+        probe_time: float = 0.0,
     ) -> None:
         super().__init__()
-        self.coordinates, self.teacher = coordinates, teacher
-        self.architecture = {"network": network, "features": features, "covariance": covariance}
+        self.coordinates, self.teacher, self.probe_time = coordinates, teacher, probe_time
+        self.architecture = {
+            "network": network,
+            "features": features,
+            "covariance": covariance,
+            "probe_time": probe_time,
+        }
         self.summary: dict[str, Any] = {}
         self.network = NETWORKS[network](coordinates, features, covariance)
         self.register_buffer("noise", noise)

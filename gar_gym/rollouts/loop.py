@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import gymnasium as gym
 import numpy as np
@@ -34,26 +35,25 @@ def rollout(
 
     Args:
         make_env: Returns a new plain, single-action environment.
-        episodes: How many to run, or which indices.
+        episodes: How many to run, or which indices. The next is taken only when an environment is free.
         num_envs: How many environments share each call of the policy.
         parallel: Give each environment its own process. The script needs a ``__main__`` guard.
         record: Keep every step's observation and action.
     """
-    waiting = list(episodes if isinstance(episodes, Iterable) else range(whole_number("episodes", episodes)))[
-        ::-1
-    ]
+    waiting = iter(episodes if isinstance(episodes, Iterable) else range(whole_number("episodes", episodes)))
     seed = whole_number("seed", seed, minimum=0)
-    count = min(whole_number("num_envs", num_envs), len(waiting))
+    upcoming = list(islice(waiting, whole_number("num_envs", num_envs)))
+    count = len(upcoming)
     if not count:
         return
     with closing(_vectorize(make_env, policy.wrapper, count, parallel, record)) as envs:
         running, decisions = np.zeros(count, dtype=int), np.zeros(count, dtype=int)
         idle = np.ones(count, dtype=bool)
         chunks = np.zeros((count, *policy.layout.shape), dtype=np.float32)
-        while waiting or not idle.all():
-            starting = idle & (np.cumsum(idle) <= len(waiting))
-            if starting.any():
-                running[starting] = [waiting.pop() for _ in range(starting.sum())]
+        while upcoming or not idle.all():
+            if upcoming:
+                starting = idle & (np.cumsum(idle) <= len(upcoming))
+                running[starting] = upcoming
                 decisions[starting], idle[starting] = 0, False
                 starts = [_seed(seed, index, 0) % 2**31 for index in running]
                 observations, _ = envs.reset(seed=starts, options={"reset_mask": starting})  # type: ignore[arg-type]
@@ -66,6 +66,7 @@ def rollout(
                 if "record" in info and info["_record"][row]:
                     idle[row] = True
                     yield replace(info["record"][row], index=int(running[row]))
+            upcoming = list(islice(waiting, int(idle.sum())))
 
 
 def require_factory(make_env: MakeEnv) -> None:

@@ -115,16 +115,20 @@ class FlowTeacher:
         return self
 
     def probe(
-        self, batch: Batch, noise: Float[Tensor, "horizon noise_dim"], condition: Any = None
+        self,
+        batch: Batch,
+        noise: Float[Tensor, "horizon noise_dim"],
+        time: float = 0.0,
+        condition: Any = None,
     ) -> tuple[Float[Tensor, "batch execute features"], Float[Tensor, "batch execute dim"]]:
-        """One pass at pure noise: the features, and the one-step prediction in teacher units."""
+        """One pass, ``time`` of the way from noise: the features, and one step to the end in teacher units."""
         device, dtype = self.placement()
         x = noise.to(device).expand(batch_size(batch), -1, -1)
         with frozen(self._modules, device):
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
             with tapped(self.projection) as inputs:
-                x = self._advance(condition, x, 0.0, 1.0, dtype)
+                x = self._advance(condition, x, time, 1 - time, dtype)
             return self._features(inputs, len(x)), self._executed(x, batch)
 
     def condition(self, batch: Batch) -> Any:
@@ -248,6 +252,11 @@ class FlowTeacher:
         if not np.isfinite(array).all():
             raise ValueError(f"{name} contains NaN or infinity.")
         return torch.from_numpy(array).expand(layout.shape).contiguous()
+
+
+def require_teacher(teacher: Any) -> None:
+    if not isinstance(teacher, FlowTeacher):
+        raise TypeError(f"teacher must be a FlowTeacher, got {type(teacher).__name__}.")
 
 
 def _own_float(module: nn.Module) -> Tensor | None:

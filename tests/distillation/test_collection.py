@@ -16,10 +16,10 @@ def files(folder):
 def test_each_context_is_encoded_once_and_batching_changes_nothing(tmp_path):
     teacher = analytic_teacher()
     wide = collect(teacher, contexts(50), tmp_path / "wide", recipe="paper")
-    assert teacher.model.encoded == len(wide) == 50 and wide.samples == 384
+    assert teacher.model.encoded == len(wide) == 50 and wide.teacher_samples == 50 * 384
     narrow = collect(teacher, contexts(50), tmp_path / "narrow", recipe="paper", batch_size=100)
     assert teacher.model.encoded == 100
-    torch.testing.assert_close(vars(next(iter(wide))), vars(next(iter(narrow))))
+    torch.testing.assert_close(vars(next(wide.shards())), vars(next(narrow.shards())))
 
 
 def test_an_interrupted_collection_resumes_to_the_same_bytes(tmp_path):
@@ -32,7 +32,7 @@ def test_an_interrupted_collection_resumes_to_the_same_bytes(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         collect(analytic_teacher(model=model, encode=interrupt), observations, tmp_path / "a", recipe=QUICK)
-    with pytest.raises(ValueError, match="incomplete: it has 1 of 3 shards"):
+    with pytest.raises(ValueError, match="incomplete: it lacks 3 of its shards"):
         fit(tmp_path / "a", recipe=QUICK)
     teacher = analytic_teacher()
     collect(teacher, observations, tmp_path / "a", recipe=QUICK)
@@ -67,9 +67,11 @@ def test_a_damaged_or_unsuitable_bank_is_refused(tmp_path):
     collect(analytic_teacher(), contexts(20), tmp_path, recipe=QUICK)
     with pytest.raises(ValueError, match="paper recipe needs 384 .* has 16"):
         fit(tmp_path, recipe="paper")
-    shard = tmp_path / "shard-00000.safetensors"
+    with pytest.raises(ValueError, match="default recipe needs antithetic noise"):
+        fit(tmp_path)
+    shard = tmp_path / "fitting-0000000.safetensors"
     shard.write_bytes(shard.read_bytes()[:-8])
-    with pytest.raises(ValueError, match="shard-00000.safetensors is truncated or damaged"):
+    with pytest.raises(ValueError, match="fitting-0000000.safetensors is truncated or damaged"):
         fit(Bank(tmp_path), recipe=QUICK)
 
 

@@ -9,9 +9,8 @@ from gar_gym import ActionLayout, Command, GARPolicy, collect, distill, fit
 from gar_gym.distillation import RECIPES
 from gar_gym.distillation.accuracy import moment_errors
 from gar_gym.distillation.optimization import Plateau, Schedule
-from gar_gym.distillation.paper import diagonal_loss, full_loss
+from gar_gym.distillation.paper import diagonal_loss, full_loss, regularized_covariance
 from gar_gym.distillation.regression import fit_affine
-from gar_gym.distillation.targets import regularized_covariance
 from gar_gym.readouts.paper import PositionAffine
 from tests.models import GRIPPER_LAYOUT, QUICK, GaussianFlow, analytic_teacher, contexts
 

@@ -1,0 +1,71 @@
+"""Contexts from the states that a policy visits, kept on disk."""
+
+from __future__ import annotations
+
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gar_gym.acting import Policy
+from gar_gym.distillation.sources import Source
+from gar_gym.progress import progress_bar
+from gar_gym.rollouts import rollout
+from gar_gym.rollouts.loop import MakeEnv
+from gar_wrappers.nests import map_leaves
+
+# Neighbouring steps are nearly the same context, so simulator time buys more as further episodes.
+STEPS_PER_CONTEXT = 2
+_MIN_EPISODES = 12
+
+
+class Visits:
+    """``observations`` ``[contexts, ...]`` are memory-mapped from ``folder``; ``episodes`` labels each."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        make_env: MakeEnv,
+        contexts: int,
+        folder: Path,
+        seed: int,
+        num_envs: int,
+        progress: bool,
+    ) -> None:
+        self.episodes: list[int] = []
+        self.decisions = 0
+        teacher, paths, columns = policy.teacher, (folder / f"{n}.bin" for n in count()), None
+        # Started episodes run to their end: cutting them off would lose the long ones, which are the failures.
+        indices = takewhile(lambda index: index < _MIN_EPISODES or len(self.episodes) < contexts, count())
+        with progress_bar("Visiting states", contexts, progress) as advance:
+            for episode in rollout(policy, make_env, indices, seed=seed, num_envs=num_envs, record=True):
+                source = Source(teacher, episode.observations, np.zeros(episode.steps, dtype=int))
+                rows = np.arange(
+                    episode.index % min(STEPS_PER_CONTEXT, episode.steps), episode.steps, STEPS_PER_CONTEXT
+                )
+                batch = source.read(rows)
+                columns = columns or [map_leaves(lambda _: _Column(next(paths)), batch)]
+                map_leaves(_Column.append, columns[0], batch)
+                self.episodes += [episode.index] * len(rows)
+                self.decisions += -(-episode.steps // teacher.layout.execute)
+                advance(len(rows))
+        assert columns is not None
+        self.observations = map_leaves(_Column.whole, columns[0])
+
+
+class _Column:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._texts: list[str] = []
+
+    def append(self, part: Any) -> None:
+        if isinstance(part, list):
+            self._texts += part
+            return
+        self._row = np.dtype((part.dtype, part.shape[1:]))
+        with self._path.open("ab") as file:
+            part.tofile(file)
+
+    def whole(self) -> Any:
+        return self._texts or np.memmap(self._path, self._row, mode="r")

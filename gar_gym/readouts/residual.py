@@ -1,0 +1,108 @@
+"""The default readouts: the paper's affine mean, plus an MLP that sees all positions at once."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gar_gym.distributions import Commands, Coordinates, DiagonalGaussian, FullGaussian, Gaussian
+from gar_gym.readouts.correlations import ChainGrid, unit_rows
+from gar_gym.readouts.paper import PositionAffine
+
+COMPONENTS = 320
+HIDDEN_UNITS = 256
+HIDDEN_LAYERS = 3
+
+
+class ResidualNetwork(nn.Module):
+    """Standardised features and the teacher's prediction, to a Gaussian in teacher units and commands.
+
+    The MLP reads the features' principal components. For each coordinate it gives a *location* (a motion's
+    mean, a command's latent mean) and a *spread* (a standard deviation, a command's tendency to hold).
+    Inputs and spreads are clamped to the fitting range, so unfamiliar states cannot make them explode.
+    """
+
+    COVARIANCES = ("markov", "diagonal", "full")
+    components: Float[Tensor, "execute*features components"]
+    input_limit: Float[Tensor, " components"]
+    location_unit: Float[Tensor, "execute dim"]
+    spread_unit: Float[Tensor, "execute dim"]
+    spread_limit: Float[Tensor, "execute dim"]
+    below: Float[Tensor, "d d"]
+
+    def __init__(self, coordinates: Coordinates, features: int, covariance: str) -> None:
+        super().__init__()
+        shape, size = coordinates.layout.shape, coordinates.size
+        self.covariance = covariance if size else "diagonal"
+        self.grid = ChainGrid(coordinates.free)
+        steps, channels = self.grid.shape
+        extra = {
+            "diagonal": [],
+            "markov": [(steps, channels, 2), (channels, channels)],
+            "full": [(size, size)],
+        }
+        self._shapes = [shape, shape, *extra[self.covariance]]
+        self._sizes = [math.prod(each) for each in self._shapes]
+
+        inputs = min(COMPONENTS, shape[0] * features)
+        widths = [inputs, *[HIDDEN_UNITS] * HIDDEN_LAYERS, sum(self._sizes)]
+        self.affine = PositionAffine(features, *shape)
+        self.mlp = nn.ModuleList(nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False))
+        self._layers = list(self.mlp)
+        for parameter in self._layers[-1].parameters():
+            nn.init.zeros_(parameter)
+        self.register_buffer("components", torch.zeros(shape[0] * features, inputs))
+        self.register_buffer("input_limit", torch.ones(inputs))
+        for name in ("location_unit", "spread_unit", "spread_limit"):
+            self.register_buffer(name, torch.ones(shape))
+        if self.covariance == "full":
+            self.register_buffer("below", torch.ones(size, size).tril(-1) / math.sqrt(size), persistent=False)
+
+    def inputs(self, features: Float[Tensor, "... execute features"]) -> Float[Tensor, "... components"]:
+        limit = self.input_limit
+        return (features.flatten(-2) @ self.components).clamp(-limit, limit)
+
+    def heads(
+        self, inputs: Float[Tensor, "... components"], base: Float[Tensor, "... execute dim"]
+    ) -> tuple[Float[Tensor, "... execute dim"], Float[Tensor, "... execute dim"], list[Tensor]]:
+        """Each coordinate's location and spread, and the outputs that correlate the motion."""
+        hidden, (*hidden_layers, last) = inputs, self._layers
+        for layer in hidden_layers:
+            hidden = functional.silu(layer.forward(hidden))
+        parts, leading = last.forward(hidden).split_with_sizes(self._sizes, -1), inputs.shape[:-1]
+        shift, log_spread, *rest = (
+            p.view(*leading, *shape) for p, shape in zip(parts, self._shapes, strict=True)
+        )
+        spread = (self.spread_unit * log_spread.clamp(-12, 12).exp()).minimum(self.spread_limit)
+        return torch.addcmul(base, self.location_unit, shift), spread, rest
+
+    def gaussian(
+        self, loc: Float[Tensor, "... d"], sd: Float[Tensor, "... d"], rest: list[Tensor]
+    ) -> Gaussian:
+        if self.covariance == "markov":
+            return self.grid.gaussian(loc, sd, *rest)
+        if self.covariance == "full":
+            correlation = unit_rows(torch.eye(sd.shape[-1]).to(sd) + self.below * rest[0])
+            return FullGaussian(loc, sd.unsqueeze(-1) * correlation)
+        return DiagonalGaussian(loc, sd)
+
+    @staticmethod
+    def commands(location: Tensor, spread: Tensor, coordinates: Coordinates) -> Commands:
+        if not coordinates.layout.commands:
+            return Commands(location[..., :0])
+        eta = coordinates.commands(location)
+        return Commands(eta, eta + coordinates.commands(spread))
+
+    def forward(
+        self,
+        features: Float[Tensor, "... execute features"],
+        one_step: Float[Tensor, "... execute dim"],
+        coordinates: Coordinates,
+    ) -> tuple[Gaussian, Commands]:
+        location, spread, rest = self.heads(self.inputs(features), one_step + self.affine.forward(features))
+        gaussian = self.gaussian(coordinates.motion(location), coordinates.motion(spread), rest)
+        return gaussian, self.commands(location, spread, coordinates)
