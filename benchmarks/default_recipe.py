@@ -36,7 +36,9 @@ def main(
         fitted = {"diagonal": stages.paper("diagonal"), "default": stages.default()}
         for policy in fitted.values():
             summary = policy.readouts.summary
-            rows.append([name, summary["recipe"], f"{summary['teacher_samples']:,}", *fidelity(stages, policy)])
+            rows.append(
+                [name, summary["recipe"], f"{summary['teacher_samples']:,}", *fidelity(stages, policy)]
+            )
         for key, policy in {"teacher": TeacherPolicy(stages.teacher), **fitted}.items():
             scores[key][name] = stages.task.scores(stages.evaluation(key, policy, episodes))
 
@@ -46,7 +48,9 @@ def main(
         differences = (success_difference(student, teacher, paired=True)._asdict() for student in students)
         score = 100 * sum(map(sum, teacher.values())) / (episodes * len(names))
         closed_loop.append([label, f"{score:.1f}", *(tables.interval(each, "+.1f") for each in differences)])
-    storage.write_json(out / f"default-recipe-{episodes}.json", {"fidelity": rows, "closed_loop": closed_loop})
+    storage.write_json(
+        out / f"default-recipe-{episodes}.json", {"fidelity": rows, "closed_loop": closed_loop}
+    )
     rich.print(tables.table("Held-out contexts", ["teacher", "recipe", "samples", *FIDELITY], rows))
     headers = ["teacher", "its score", "paper - teacher", "default - teacher"]
     rich.print(tables.table(f"{episodes} paired episodes, with 95% intervals", headers, closed_loop))

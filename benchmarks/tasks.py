@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from benchmarks import experts
+from benchmarks import experts, metaworld_task
 from gar_gym import ActionLayout, Command, FlowTeacher, History, storage
 from gar_gym.evaluation import Evaluation
 from gar_gym.teachers import Demonstrations, FlowTransformer, read_zarr
@@ -62,6 +62,13 @@ TASKS = {
             _robosuite("PickPlaceCan", 300),
             ARM,
             partial(experts.record, "PickPlaceCan", experts.pick_place_can, 240),
+        ),
+        Task(
+            "metaworld",
+            metaworld_task.make_env,
+            ActionLayout(horizon=16, dim=4, execute=8, commands=[Command(3, threshold=0.5, off=0.0, on=1.0)]),
+            partial(metaworld_task.record, 400),
+            training={"updates": 12_000, "state_noise": 0.1},
         ),
         Task(
             "pusht",

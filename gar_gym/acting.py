@@ -15,8 +15,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.arrays import as_numbers
-from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_gym.teachers.fingerprint import fingerprint
+from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_gym.teachers.observations import Batch, batch_size, take
 from gar_wrappers import chunk_env
 from gar_wrappers.history import FrameBuffer

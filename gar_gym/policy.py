@@ -31,7 +31,7 @@ class GARPolicy(Policy):
 
     def distribution(self, observation: Any) -> ChunkDistribution:
         """The distribution of the chunk ``[execute, dim]``, in the environment's units."""
-        return self._distribution(*self.teacher.reader.read(observation))
+        return self._read_out(*self._teacher_pass(*self.teacher.reader.read(observation)))
 
     def log_prob(self, observation: Any, chunk: Any) -> Float[Tensor, "..."]:
         """``distribution(observation).log_prob(chunk)``."""
@@ -57,19 +57,28 @@ class GARPolicy(Policy):
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "readouts": digest(self.readouts.state_dict().values())}
 
-    def _distribution(self, batch: Batch, single: bool = False) -> ChunkDistribution:
+    def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
+        outputs = self._teacher_pass(batch, single=False)
+        with torch.inference_mode():
+            distribution = self._read_out(*outputs)
+            if noise is None:
+                return distribution.mode
+            return distribution.from_noise(noise.to(distribution.scale.device), mean_only)
+
+    def _teacher_pass(self, batch: Batch, single: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         readouts = self.readouts
         features, one_step = self.teacher.probe(batch, readouts.noise, readouts.probe_time)
         scale, offset = self.teacher.units(batch)
         if readouts.noise.device != features.device:
             readouts.to(features.device)
-        if single:
-            features, one_step, offset = features[0], one_step[0], offset[0]
-        return ChunkDistribution(*readouts.forward(features, one_step), readouts.coordinates, scale, offset)
+        return (features[0], one_step[0], scale, offset[0]) if single else (features, one_step, scale, offset)
 
-    def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
-        distribution = self._distribution(batch)
-        return distribution.mode if noise is None else distribution.from_noise(noise.to(distribution.scale))
+    def _read_out(
+        self, features: Tensor, one_step: Tensor, scale: Tensor, offset: Tensor
+    ) -> ChunkDistribution:
+        return ChunkDistribution(
+            *self.readouts.forward(features, one_step), self.readouts.coordinates, scale, offset
+        )
 
 
 class MeanOnlyPolicy(Policy):
@@ -83,10 +92,7 @@ class MeanOnlyPolicy(Policy):
         return {**self.policy.identity(), "kind": type(self).__name__}
 
     def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
-        distribution = self.policy._distribution(batch)
-        if noise is None:
-            return distribution.mode
-        return distribution.from_noise(noise.to(distribution.scale), mean_only=True)
+        return self.policy._chunks(batch, noise, mean_only=True)
 
 
 class _NativePolicy(Policy):

@@ -167,7 +167,10 @@ def test_stepwise_matches_wrap_with_history_across_episodes():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("recipe", "covariance"), [("default", "markov"), ("default", "full"), (QUICK, "diagonal"), (QUICK, "full")])
+@pytest.mark.parametrize(
+    ("recipe", "covariance"),
+    [("default", "markov"), ("default", "full"), (QUICK, "diagonal"), (QUICK, "full")],
+)
 def test_cuda_agrees_with_the_cpu(recipe, covariance, tmp_path):
     def teacher():
         return analytic_teacher(GRIPPER_LAYOUT, scale=2.0, offset=lambda observations: 3 * observations)

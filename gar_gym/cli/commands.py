@@ -87,8 +87,13 @@ def describe(folder: Path) -> dict[str, Any]:
         kind, facts = "policy", {**readouts.architecture, "layout": layout, **readouts.summary}
     elif (folder / "bank.json").is_file():
         bank = Bank(folder)
-        facts = {key: bank.manifest[key] for key in ("contexts", "samples", "noise_scheme", "probe_time", "seed")}
-        kind, facts = "bank", {**facts, "layout": bank.teacher["layout"], "missing_shards": bank.missing_shards()}
+        facts = {
+            key: bank.manifest[key] for key in ("contexts", "samples", "noise_scheme", "probe_time", "seed")
+        }
+        kind, facts = (
+            "bank",
+            {**facts, "layout": bank.teacher["layout"], "missing_shards": bank.missing_shards()},
+        )
         if not facts["missing_shards"]:
             facts["shards"] = sum(1 for _ in bank.shards())
     elif (folder / "teacher.json").is_file():

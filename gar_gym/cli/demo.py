@@ -55,7 +55,8 @@ def demo(out: Path, arguments: Demo) -> None:
     teacher = model.teacher()
     bank = collect(teacher, demonstrations, out / "bank", contexts=arguments.contexts, seed=seed)
     fitted = {
-        kind: GARPolicy(teacher, fit(bank, covariance=kind, seed=seed)) for kind in ("diagonal", "full", "markov")
+        kind: GARPolicy(teacher, fit(bank, covariance=kind, seed=seed))
+        for kind in ("diagonal", "full", "markov")
     }
     for kind, policy in fitted.items():
         policy.save(out / kind)

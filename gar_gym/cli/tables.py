@@ -90,7 +90,9 @@ def _diagnosis(held_out: Mapping[str, Any]) -> dict[str, str]:
         unsafe += f", such as {', '.join(places)}" if places else ""
     return {
         "intervals": covered,
-        "SD error floor": "n/a" if floor is None else f"{floor:.2f}%, from the reference's own sampling noise",
+        "SD error floor": "n/a"
+        if floor is None
+        else f"{floor:.2f}%, from the reference's own sampling noise",
         "mean is unsafe": unsafe,
     }
 

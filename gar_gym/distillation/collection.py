@@ -24,7 +24,7 @@ from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import leaves
 
 _SHARD_CONTEXTS, _SHARD_FLOATS = 256, 4_000_000
-_CONTEXTS_IN_MEMORY = 32
+_CONTEXTS_IN_MEMORY = 64
 # Independent random streams under one seed.
 _SELECTION, _PROBE, _SAMPLES = range(3)
 

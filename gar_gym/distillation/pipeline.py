@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from gar_gym.acting import Policy
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.collection import collect
 from gar_gym.distillation.fitting import fit
@@ -23,6 +21,8 @@ from gar_wrappers.layout import whole_number
 
 # The share of the sample budget for the first contexts, when rounds follow.
 _FIRST_SHARE = 0.35
+# The students in between only have to find the states.
+_UPDATES_BETWEEN_ROUNDS = 2000
 
 
 def distill(
@@ -61,47 +61,69 @@ def distill(
     seed = whole_number("seed", seed, minimum=0)
     if observations is None and env is None:
         raise ValueError("There are no contexts: pass observations, env=make_env, or both.")
-    collector = partial(collect, teacher, batch_size=batch_size, progress=progress)
-    fitter = partial(fit, seed=seed, device=teacher.device, progress=progress)
-    with TemporaryDirectory(prefix="gar-") as scratch:
-        folder = Path(bank or Path(scratch, "bank"))
-        if env is None:
-            banks = [collector(observations, folder, recipe=recipe, episodes=episodes, seed=seed)]
-            return GARPolicy(teacher, fitter(banks, recipe=recipe), seed)
-
+    if env is not None:
         require_factory(env)
         if recipe.budget is None:
             raise ValueError(
-                f"The {recipe.name} recipe fits on given observations alone; env= needs the default."
+                f"The {recipe.name} recipe uses given observations alone; env= needs the default."
             )
-        teacher_policy = TeacherPolicy(teacher)
-        teacher_policy.wrap(env()).close()  # a wrong environment fails before any sampling
-        budget, rolled_out = recipe.budget, 0
-        banks: list[Bank] = []
-        # The students in between only have to find the states, so their fits are cut short.
-        brief = replace(
-            recipe,
-            schedule=replace(recipe.schedule, max_updates=(recipe.schedule.max_updates or 0) // 6 or None),
+        TeacherPolicy(teacher).wrap(env()).close()  # a wrong environment fails before any sampling
+    with TemporaryDirectory(prefix="gar-") as scratch:
+        run = _Run(teacher, recipe, seed, Path(bank or scratch), batch_size, progress)
+        if env is None:
+            run.add(observations, episodes, recipe, seed, run.folder)
+        else:
+            run.rounds(observations, episodes, env, num_envs)
+        return run.student(recipe)
+
+
+@dataclass
+class _Run:
+    teacher: FlowTeacher
+    recipe: Recipe
+    seed: int
+    folder: Path
+    batch_size: int | None
+    progress: bool
+    banks: list[Bank] = field(default_factory=list)
+    teacher_samples: int = 0
+
+    def add(self, observations: Any, episodes: Any, recipe: Recipe, seed: int, folder: Path) -> None:
+        options: dict[str, Any] = {"seed": seed, "batch_size": self.batch_size, "progress": self.progress}
+        self.banks.append(
+            collect(self.teacher, observations, folder, recipe=recipe, episodes=episodes, **options)
         )
+        self.teacher_samples += self.banks[-1].teacher_samples
+
+    def student(self, recipe: Recipe) -> GARPolicy:
+        readouts = fit(
+            self.banks, recipe=recipe, seed=self.seed, device=self.teacher.device, progress=self.progress
+        )
+        readouts.summary["teacher_samples"] = self.teacher_samples
+        return GARPolicy(self.teacher, readouts, self.seed)
+
+    def rounds(self, observations: Any, episodes: Any, env: MakeEnv, num_envs: int) -> None:
+        """Round 0 takes the given observations, or the teacher's states. The rest take the student's."""
+        recipe, contexts = self.recipe, max(self.recipe.contexts // self.recipe.rounds, 1)
+        brief = replace(recipe, schedule=replace(recipe.schedule, max_updates=_UPDATES_BETWEEN_ROUNDS))
         for number in range(recipe.rounds + 1):
-            share = _FIRST_SHARE if number == 0 else 1 / (recipe.rounds + 1 - number)
-            step, source, ids, round_seed = recipe, observations, episodes, seed
-            with TemporaryDirectory(dir=scratch) as spool:
-                if number or observations is None:
-                    policy: Policy = (
-                        GARPolicy(teacher, fitter(banks, recipe=brief)) if number else teacher_policy
-                    )
-                    # Not `seed` itself: users evaluate with that, on starts that must be new.
-                    round_seed = int(np.random.SeedSequence([seed, number + 1]).generate_state(1)[0])
-                    step = replace(recipe, contexts=max(recipe.contexts // recipe.rounds, 1))
-                    visits = Visits(policy, env, step.contexts, Path(spool), round_seed, num_envs, progress)
-                    source, ids = visits.observations, visits.episodes
-                    rolled_out += 0 if number else visits.decisions
-                step = replace(step, budget=max(int(share * (budget - rolled_out)), 1))
-                banks.append(
-                    collector(source, folder / f"round-{number}", recipe=step, episodes=ids, seed=round_seed)
+            folder = self.folder / f"round-{number}"
+            if number == 0 and observations is not None:
+                self.add(
+                    observations, episodes, self._within_budget(number, recipe.contexts), self.seed, folder
                 )
-            budget -= banks[-1].teacher_samples
-        readouts = fitter(banks, recipe=recipe)
-    readouts.summary["teacher_samples"] += rolled_out
-    return GARPolicy(teacher, readouts, seed)
+                continue
+            policy = self.student(brief) if number else TeacherPolicy(self.teacher)
+            # Not the seed itself: users evaluate with that, on starts that must be new.
+            seed = int(np.random.SeedSequence([self.seed, number + 1]).generate_state(1)[0])
+            with TemporaryDirectory(prefix="gar-") as spool:
+                visits = Visits(policy, env, contexts, Path(spool), seed, num_envs, self.progress)
+                self.teacher_samples += 0 if number else visits.decisions
+                self.add(
+                    visits.observations, visits.episodes, self._within_budget(number, contexts), seed, folder
+                )
+
+    def _within_budget(self, number: int, contexts: int) -> Recipe:
+        share = 1 / (self.recipe.rounds + 1 - number) if number else _FIRST_SHARE
+        left = (self.recipe.budget or 0) - self.teacher_samples
+        return replace(self.recipe, contexts=contexts, budget=max(int(share * left), 1))

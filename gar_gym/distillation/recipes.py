@@ -92,7 +92,7 @@ RECIPES = {
         probe_time=0.2,
         schedule=Schedule(
             learning_rate=2e-3,
-            weight_decay=0.1,
+            weight_decay=0.5,
             batch_size=128,
             evaluate_every=200,
             hold=0,
@@ -100,7 +100,7 @@ RECIPES = {
             min_learning_rate=6e-4,
             final_patience=2,
             max_updates=12_000,
-            tolerance=1e-3,
+            tolerance=3e-4,
             average=0.998,
         ),
     ),

@@ -20,8 +20,9 @@ from gar_gym.distillation.targets import Targets
 from gar_gym.distributions import Coordinates
 from gar_gym.readouts.residual import ResidualNetwork
 
-SD_WEIGHT, CORRELATION_WEIGHT = 4.0, 0.5
-WHITENING = 0.7
+SD_WEIGHT = 16.0
+# 0 leaves the principal components as they are, and 1 gives them all the same variance.
+WHITENING = 0.4
 _MIN_SD = 1e-5
 _SURE_LATENT, _MAX_HOLD = 2.5, 20.0
 _ROWS_FOR_COMPONENTS, _ROWS_FOR_SLOPE = 4096, 32_768
@@ -103,6 +104,52 @@ def _set_units(
     network.spread_limit.copy_(per_coordinate(1.5 * variance.amax(0).sqrt(), _MAX_HOLD))
 
 
+class _Loss:
+    """The loss of a minibatch of pairs. It sets the network's units, which need the fitted affine part."""
+
+    def __init__(self, network: ResidualNetwork, coordinates: Coordinates, targets: Targets) -> None:
+        self.network, self.coordinates, self.columns = network, coordinates, targets.columns
+        location, variance, pairs = (targets.columns[name] for name in ("location", "variance", "pairs"))
+        self.context = torch.repeat_interleave(pairs)  # of each pair
+        self.base = targets.one_step + network.affine(targets.features).detach()
+        self.inputs = _principal_inputs(network, targets)
+        _set_units(network, coordinates, (location - self.base)[targets.fitting], variance[targets.fitting])
+        self.mean, self.mean_unit = coordinates.motion(location), coordinates.motion(network.location_unit)
+        self.sd_unit = coordinates.motion(network.spread_unit)
+        # Channels with more spread count for more, as they do in the SD error, but none is ignored.
+        self.sd_weight = SD_WEIGHT / (2 * (self.sd_unit * self.sd_unit.mean()).sqrt())
+        own_size = (variance / self.sd_unit.square()).mean(1, keepdim=True).sqrt()
+        excess = luck(
+            self.columns["odd"] / (self.sd_unit * own_size[self.context]), self.columns.pop("draws")
+        )
+        self.excess = torch.segment_reduce(excess, "mean", lengths=pairs) if coordinates.size else variance
+
+    def __call__(self, pairs: Int[Tensor, " pairs"]) -> Tensor:
+        network, coordinates, columns, rows = (
+            self.network,
+            self.coordinates,
+            self.columns,
+            self.context[pairs],
+        )
+        location, spread, correlations = network.heads(self.inputs[rows], self.base[rows])
+        terms = []
+        if coordinates.layout.commands:
+            bits = columns["bits"][pairs].transpose(0, 1)
+            terms.append(-network.commands(location, spread, coordinates).log_prob(bits) / bits[0, 0].numel())
+        if coordinates.size:
+            loc, sd = coordinates.motion(location), coordinates.motion(spread)
+            # A distance, not its square, so that a few multimodal contexts do not dominate.
+            terms.append((((loc - self.mean[rows]) / self.mean_unit).square().mean(1) + 0.01).sqrt())
+            # Least at σ² = E[variance], however few the samples; errors count in proportion to σ.
+            terms.append(self.sd_weight * (sd * (1 + self.excess[rows]) + columns["variance"][rows] / sd))
+        if correlations:
+            # About the predicted mean, so that the teacher's own chunks get a calibrated likelihood.
+            scores = ((columns["even"][pairs] + columns["odd"][pairs] - loc) / sd).detach()
+            standard = network.gaussian(torch.zeros_like(scores), torch.ones_like(scores), correlations)
+            terms.append(-standard.log_prob(scores) / coordinates.size)
+        return torch.stack([term.mean() for term in terms]).sum()
+
+
 def train(
     network: ResidualNetwork,
     coordinates: Coordinates,
@@ -112,71 +159,19 @@ def train(
     progress: bool,
 ) -> dict[str, Any]:
     """Fit ``network`` to the columns of ``summarize``, and report."""
-    columns, fitting = targets.columns, targets.fitting
-    wanted, variance, odd = columns["location"], columns["variance"], columns["odd"]
+    if not coordinates.size and not coordinates.layout.commands:
+        return {}
+    residual = targets.columns["location"] - targets.one_step
     fit_affine(
-        network.affine,
-        targets.features,
-        wanted - targets.one_step,
-        fitting,
-        ~coordinates.constant,
-        targets.tuning,
+        network.affine, targets.features, residual, targets.fitting, ~coordinates.constant, targets.tuning
     )
-    with torch.no_grad():
-        base = targets.one_step + network.affine(targets.features)
-    inputs = _principal_inputs(network, targets)
-    _set_units(network, coordinates, (wanted - base)[fitting], variance[fitting])
-    mean, mean_unit = coordinates.motion(wanted), coordinates.motion(network.location_unit)
-
-    context = torch.repeat_interleave(columns["pairs"])  # of each pair
-    sd_unit = coordinates.motion(network.spread_unit)
-    own_size = (variance / sd_unit.square()).mean(1, keepdim=True).sqrt()
-    excess = luck(odd / (sd_unit * own_size[context]), columns.pop("draws"))
-    excess = torch.segment_reduce(excess, "mean", lengths=columns["pairs"]) if coordinates.size else variance
-    # Channels with more spread count for more, as in the SD error, but none is ignored.
-    sd_weight = SD_WEIGHT / (sd_unit * sd_unit.mean()).sqrt() if SQRT else SD_WEIGHT / sd_unit.mean()
-
-    def loss(pairs: Int[Tensor, " pairs"]) -> Tensor:
-        rows = context[pairs]
-        location, spread, rest = network.heads(inputs[rows], base[rows])
-        total = location.new_zeros(())
-        if coordinates.layout.commands:
-            bits = columns["bits"][pairs].transpose(0, 1)
-            total = (
-                total
-                - network.commands(location, spread, coordinates).log_prob(bits).mean() / bits[0, 0].numel()
-            )
-        if coordinates.size:
-            loc, sd = coordinates.motion(location), coordinates.motion(spread)
-            # A distance, not its square, so that a few multimodal contexts do not dominate.
-            total = total + (((loc - mean[rows]) / mean_unit).square().mean(1) + 0.01).sqrt().mean()
-            # Least at σ² = E[variance], however few samples there are; it weighs errors in proportion to σ.
-            total = total + (sd_weight * (sd * (1 + excess[rows]) + variance[rows] / sd)).mean() / 2
-        if rest:
-            samples = columns["even"][pairs] + odd[pairs]
-            log_prob = network.gaussian(loc.detach(), sd.detach(), rest).log_prob(samples)
-            total = (
-                total
-                - CORRELATION_WEIGHT
-                * (log_prob + (sd.detach() / sd_unit).log().sum(1) + sd_unit.log().sum()).mean()
-                / coordinates.size
-            )
-        return total
-
-    pairs = torch.arange(len(context), device=context.device)
-    is_fitting = context < len(fitting)
+    loss = _Loss(network, coordinates, targets)
+    fitting, tuning = (
+        part.nonzero()[:, 0]
+        for part in (loss.context < len(targets.fitting), loss.context >= len(targets.fitting))
+    )
     return {
         "network": optimize(
-            network.mlp,
-            loss,
-            pairs[is_fitting],
-            pairs[~is_fitting],
-            recipe.schedule,
-            seed,
-            "Fitting readouts",
-            progress,
+            network.mlp, loss, fitting, tuning, recipe.schedule, seed, "Fitting readouts", progress
         )
     }
-
-
-SQRT = True

@@ -35,7 +35,8 @@ class Visits:
     ) -> None:
         self.episodes: list[int] = []
         self.decisions = 0
-        teacher, paths, columns = policy.teacher, (folder / f"{n}.bin" for n in count()), None
+        teacher, paths = policy.teacher, (folder / f"{number}.bin" for number in count())
+        columns = map_leaves(lambda _: _Column(next(paths)), teacher.observation_space)
         # Started episodes run to their end: cutting them off would lose the long ones, which are the failures.
         indices = takewhile(lambda index: index < _MIN_EPISODES or len(self.episodes) < contexts, count())
         with progress_bar("Visiting states", contexts, progress) as advance:
@@ -44,14 +45,11 @@ class Visits:
                 rows = np.arange(
                     episode.index % min(STEPS_PER_CONTEXT, episode.steps), episode.steps, STEPS_PER_CONTEXT
                 )
-                batch = source.read(rows)
-                columns = columns or [map_leaves(lambda _: _Column(next(paths)), batch)]
-                map_leaves(_Column.append, columns[0], batch)
+                map_leaves(_Column.append, columns, source.read(rows))
                 self.episodes += [episode.index] * len(rows)
                 self.decisions += -(-episode.steps // teacher.layout.execute)
                 advance(len(rows))
-        assert columns is not None
-        self.observations = map_leaves(_Column.whole, columns[0])
+        self.observations = map_leaves(_Column.whole, columns)
 
 
 class _Column:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+from torch import Tensor
 
+from gar_gym.modules import LeanModule
 from gar_wrappers import ActionLayout
 
 
-class Coordinates(nn.Module):
+class Coordinates(LeanModule):
     """Splits a chunk ``[execute, dim]`` into its parts, and puts them back.
 
     *Motion* is the ``d`` coordinates that are neither commands nor constant, in row-major order.

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym.distributions import Commands, Coordinates, DiagonalGaussian, FullGaussian, Gaussian
+from gar_gym.modules import LeanModule
 
 HIDDEN_UNITS = 128
 _SOFTPLUS_OF_ONE = math.log(math.e - 1)
 
 
-class PositionAffine(nn.Module):
+class PositionAffine(LeanModule):
     """``W u_h + w_h``: weights shared by the positions, and a bias for each."""
 
     def __init__(self, features: int, positions: int, outputs: int) -> None:
@@ -29,7 +30,7 @@ class PositionAffine(nn.Module):
         return features @ self.weight + self.bias
 
 
-class PooledCovariance(nn.Module):
+class PooledCovariance(LeanModule):
     """One GELU layer from pooled features to a factor of the covariance, each coordinate scaled to about 1."""
 
     places: Tensor
@@ -51,7 +52,7 @@ class PooledCovariance(nn.Module):
         self, pooled: Float[Tensor, "... features"]
     ) -> Float[Tensor, "... d"] | Float[Tensor, "... d d"]:
         """Standard deviations, or a Cholesky factor."""
-        raw = functional.linear(functional.gelu(self.hidden(pooled)), self.weight, self.bias)
+        raw = functional.linear(functional.gelu(self.hidden.forward(pooled)), self.weight, self.bias)
         if not self.full:
             return functional.softplus(raw) + 1e-4
         diagonal, below = raw.tensor_split([self.size], dim=-1)
@@ -63,7 +64,7 @@ class PooledCovariance(nn.Module):
         return factor.unflatten(-1, (self.size, self.size))
 
 
-class PaperNetwork(nn.Module):
+class PaperNetwork(LeanModule):
     """Standardised features and the one-step prediction, to a Gaussian in teacher units and commands."""
 
     COVARIANCES = ("diagonal", "full")
@@ -83,8 +84,11 @@ class PaperNetwork(nn.Module):
         one_step: Float[Tensor, "... execute dim"],
         coordinates: Coordinates,
     ) -> tuple[Gaussian, Commands]:
-        loc = coordinates.motion(one_step + self.mean(features))
-        factor, commands = self.covariance(features.mean(-2)), Commands(self.commands(features))
+        loc = coordinates.motion(one_step + self.mean.forward(features))
+        factor, commands = (
+            self.covariance.forward(features.mean(-2)),
+            Commands(self.commands.forward(features)),
+        )
         if factor.ndim > loc.ndim:
             return FullGaussian(loc, self.spread[:, None] * factor), commands
         return DiagonalGaussian(loc, self.spread * factor), commands

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from gar_gym import storage
 from gar_gym.distributions import Commands, Coordinates, Gaussian
+from gar_gym.modules import LeanModule
 from gar_gym.readouts.paper import PaperNetwork
 from gar_gym.readouts.residual import ResidualNetwork
 from gar_wrappers import ActionLayout
@@ -19,7 +20,7 @@ NETWORKS: dict[str, Any] = {"paper": PaperNetwork, "residual": ResidualNetwork}
 _WEIGHTS = "readouts.safetensors"
 
 
-class Readouts(nn.Module):
+class Readouts(LeanModule):
     """Maps the features of one pass to a Gaussian over the motion, in teacher units, and to commands.
 
     Attributes:

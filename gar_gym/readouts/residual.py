@@ -10,15 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym.distributions import Commands, Coordinates, DiagonalGaussian, FullGaussian, Gaussian
+from gar_gym.modules import LeanModule
 from gar_gym.readouts.correlations import ChainGrid, unit_rows
 from gar_gym.readouts.paper import PositionAffine
 
 COMPONENTS = 320
-HIDDEN_UNITS = 256
-HIDDEN_LAYERS = 3
+HIDDEN_UNITS = 384
+HIDDEN_LAYERS = 2
 
 
-class ResidualNetwork(nn.Module):
+class ResidualNetwork(LeanModule):
     """Standardised features and the teacher's prediction, to a Gaussian in teacher units and commands.
 
     The MLP reads the features' principal components. For each coordinate it gives a *location* (a motion's

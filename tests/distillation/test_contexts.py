@@ -14,18 +14,29 @@ from tests.models import analytic_teacher, contexts
 
 def test_the_papers_frames_are_chosen():
     episodes = np.repeat(np.arange(1800), 100)
-    chosen = select_contexts(len(episodes), episodes, RECIPES["paper"].context_limits, True, np.random.default_rng(0))
+    chosen = select_contexts(
+        len(episodes), episodes, RECIPES["paper"].context_limits, True, np.random.default_rng(0)
+    )
     assert [len(rows) for rows in chosen.values()] == [6000, 600, 600]
-    assert set(np.concatenate(list(chosen.values())) % 100) == {int(6 + j * (100 - 23) / 5) for j in (1, 2, 3, 4)}
+    assert set(np.concatenate(list(chosen.values())) % 100) == {
+        int(6 + j * (100 - 23) / 5) for j in (1, 2, 3, 4)
+    }
 
 
-@given(st.lists(st.integers(1, 60), min_size=2, max_size=30), st.integers(1, 400), st.booleans(), st.integers(0, 99))
+@given(
+    st.lists(st.integers(1, 60), min_size=2, max_size=30),
+    st.integers(1, 400),
+    st.booleans(),
+    st.integers(0, 99),
+)
 def test_no_episode_is_in_two_splits_and_no_frame_repeats(lengths, budget, margins, seed):
     rng = np.random.default_rng(seed)
     episodes = rng.permutation(np.repeat(np.arange(len(lengths)) * 7, lengths))
     chosen = select_contexts(len(episodes), episodes, dict.fromkeys(Split, budget), margins, rng)
     rows = np.concatenate(list(chosen.values()))
-    assert len(set(rows)) == len(rows) and 0 < len(chosen[Split.FITTING]) <= budget and len(chosen[Split.TUNING])
+    assert (
+        len(set(rows)) == len(rows) and 0 < len(chosen[Split.FITTING]) <= budget and len(chosen[Split.TUNING])
+    )
     assert sum(len(set(episodes[part])) for part in chosen.values()) == len(set(episodes[rows]))
 
 

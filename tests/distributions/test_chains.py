@@ -41,7 +41,9 @@ def test_the_chain_equals_its_dense_gaussian(steps, channels, share, seed):
 
 def test_memory_is_partial_correlation():
     memory = torch.tensor([0.8, -0.5]).atanh().expand(6, 1, 2)
-    gaussian = ChainGrid(torch.ones(6, 1, dtype=torch.bool)).gaussian(torch.zeros(6), torch.ones(6), memory, torch.zeros(1, 1))
+    gaussian = ChainGrid(torch.ones(6, 1, dtype=torch.bool)).gaussian(
+        torch.zeros(6), torch.ones(6), memory, torch.zeros(1, 1)
+    )
     covariance = dense(gaussian).covariance_matrix
     precision = covariance[2:5, 2:5].inverse()
     assert covariance[3, 4] == pytest.approx(0.8, abs=1e-5)
@@ -81,13 +83,17 @@ def test_command_chains_match_enumeration(steps, seed):
         eta = rng.normal(size=steps)
         after_on = eta + rng.exponential(size=steps)
         was_on = np.pad(sequences, ((0, 0), (1, 0)))[:, :-1]
-        probabilities = stats.bernoulli.pmf(sequences, stats.norm.cdf(np.where(was_on, after_on, eta))).prod(1)
+        probabilities = stats.bernoulli.pmf(sequences, stats.norm.cdf(np.where(was_on, after_on, eta))).prod(
+            1
+        )
         return Commands(torch.tensor(eta)[:, None], torch.tensor(after_on)[:, None]), probabilities
 
     (p, ours), (q, theirs) = build(), build()
     np.testing.assert_allclose(p.log_prob(torch.tensor(sequences)[..., None]).exp(), ours, atol=1e-12)
     np.testing.assert_allclose(p.probs()[:, 0], ours @ sequences)
-    np.testing.assert_allclose([p.entropy(), p.kl(q)], [stats.entropy(ours), stats.entropy(ours, theirs)], rtol=1e-6)
+    np.testing.assert_allclose(
+        [p.entropy(), p.kl(q)], [stats.entropy(ours), stats.entropy(ours, theirs)], rtol=1e-6
+    )
     assert p.mode()[:, 0].tolist() == sequences[ours.argmax()].tolist()
     drawn = p.from_noise(torch.tensor(rng.normal(size=(20_000, steps, 1))))[..., 0].numpy()
     frequencies = np.bincount(drawn @ 2 ** np.arange(steps)[::-1], minlength=len(ours)) / len(drawn)

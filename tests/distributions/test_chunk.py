@@ -18,7 +18,9 @@ CONSTANT = torch.tensor([[0, 0, 0, 1], [0, 0, 0, 0], [0, 0, 0, 0]], dtype=torch.
 SCALE = torch.tensor([1.0, 3.0, 1.0, -0.5]).expand(3, 4)
 
 
-def build(kind, seed=0, batch=(), layout=LAYOUT, constant=CONSTANT, scale=SCALE, eta=None, raw=None, sticky=True):
+def build(
+    kind, seed=0, batch=(), layout=LAYOUT, constant=CONSTANT, scale=SCALE, eta=None, raw=None, sticky=True
+):
     """A float64 distribution, and its covariance in environment units, computed densely."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -34,8 +36,13 @@ def build(kind, seed=0, batch=(), layout=LAYOUT, constant=CONSTANT, scale=SCALE,
     elif kind == "markov":
         grid = ChainGrid(coordinates.free).double()
         steps, channels = grid.shape
-        memory, below = draw(steps, channels, 2) + raw.sum((-2, -1))[..., None, None, None], draw(channels, channels)
-        gaussian = grid.gaussian(loc, spread, 0.5 * memory, 0.4 * below * raw.sum((-2, -1)).cos()[..., None, None])
+        memory, below = (
+            draw(steps, channels, 2) + raw.sum((-2, -1))[..., None, None, None],
+            draw(channels, channels),
+        )
+        gaussian = grid.gaussian(
+            loc, spread, 0.5 * memory, 0.4 * below * raw.sum((-2, -1)).cos()[..., None, None]
+        )
         factor = gaussian.color(torch.eye(size).double().view(size, *[1] * len(batch), size)).movedim(0, -1)
     else:
         factor = raw.tril(-1) + spread.diag_embed()
@@ -84,7 +91,10 @@ def test_samples_have_the_stated_moments(kind):
 def test_kl_matches_monte_carlo(first, second, constant):
     torch.manual_seed(0)
     other_scale = SCALE * torch.tensor([[1.0, 1.0, 1.0, 1.0], [1.0, -1.3, 1.0, 0.8], [1.0, 1.0, 1.0, 1.0]])
-    p, q = build(first, 1, (2,), constant=constant)[0], build(second, 2, constant=constant, scale=other_scale)[0]
+    p, q = (
+        build(first, 1, (2,), constant=constant)[0],
+        build(second, 2, constant=constant, scale=other_scale)[0],
+    )
     chunks = p.sample((100_000,))
     ratio = p.log_prob(chunks) - q.log_prob(chunks)
     assert ((kl_divergence(p, q) - ratio.mean(0)).abs() < 4 * ratio.std(0) / 100_000**0.5).all()
