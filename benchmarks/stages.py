@@ -46,10 +46,10 @@ class Stages:
             f"paper-{covariance}", lambda: distill(self.teacher, self.demonstrations, **options)
         )
 
-    def default(self, with_env: bool = True) -> GARPolicy:
-        options = {"env": self.task.make_env} if with_env else {"bank": self.folder / "default-bank"}
-        name = "default-env" if with_env else "default"
-        return self.policy(name, lambda: distill(self.teacher, self.demonstrations, **options))
+    def default(self) -> GARPolicy:
+        return self.policy(
+            "default", lambda: distill(self.teacher, self.demonstrations, env=self.task.make_env)
+        )
 
     def evaluation(self, name: str, policy: Policy, episodes: int) -> Evaluation:
         options = {"seed": EVALUATION_SEED, "num_envs": 4, "out": self.folder / "episodes" / name}

@@ -3,10 +3,8 @@
 from pathlib import Path
 
 import gymnasium as gym
-import numpy as np
 
-from gar_gym import TeacherPolicy, distill
-from gar_gym.rollouts import rollout
+from gar_gym import distill
 from gar_gym.teachers import FlowTransformer
 
 
@@ -15,8 +13,7 @@ def make_env():
 
 
 teacher = FlowTransformer.load(Path(__file__).parents[1] / "benchmarks/teachers/lift").teacher()
-episodes = rollout(TeacherPolicy(teacher), make_env, 20, num_envs=1, record=True)
-policy = distill(teacher, np.concatenate([episode.observations for episode in episodes]), samples=16)
+policy = distill(teacher, env=make_env, contexts=600, num_envs=1)  # no dataset; few contexts, to be quick
 
 env = policy.wrap(make_env())  # env.step now takes a chunk
 for seed in range(5):
