@@ -112,8 +112,8 @@ def require_resumable(folder: Path, kind: str, settings: Mapping[str, Any]) -> N
     changed = [key for key, value in json.loads(json.dumps(settings)).items() if earlier.get(key) != value]
     if changed:
         raise OutputExistsError(
-            f"{folder} already holds an earlier {kind}, which differs in: {', '.join(changed)}. It was left as "
-            "it is: repeat its settings to resume it, or choose another output folder."
+            f"{folder} already holds an earlier {kind}, which differs in: {', '.join(changed)}. "
+            "It was left as it is: repeat its settings to resume it, or choose another output folder."
         )
 
 

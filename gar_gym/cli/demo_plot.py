@@ -22,7 +22,8 @@ def plot(scores: Mapping[str, Mapping[str, Any]], paths: Mapping[str, list[Episo
     figure.suptitle(
         "A small flow transformer and its one-pass policies, in gar/Planar-v0 (failures in orange)"
     )
-    top, bottom = map(figure.add_subfigure, figure.add_gridspec(2, 1, height_ratios=(0.9, 1)))
+    grid = figure.add_gridspec(2, 1, height_ratios=(0.7, 1))
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     for axes, (name, episodes) in zip(top.subplots(1, len(paths)), paths.items(), strict=True):
         _paths(axes, name, episodes)
     success_axes, latency_axes = bottom.subplots(1, 2)

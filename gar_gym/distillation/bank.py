@@ -28,7 +28,7 @@ class Shard:
     one_step: Float[Tensor, "contexts execute dim"]
     samples: Float[Tensor, "contexts samples execute dim"]
     draws: Float[Tensor, "contexts pairs horizon dim"]
-    offset: Float[Tensor, "contexts #execute dim"]
+    offset: Float[Tensor, "contexts execute_or_1 dim"]
     row: Int[Tensor, " contexts"]
     episode: Int[Tensor, " contexts"]
     scale: Float[Tensor, "execute dim"]
@@ -48,7 +48,7 @@ def shard_path(folder: Path, split: Split, first: int) -> Path:
 
 
 class Bank:
-    """A folder that ``collect`` wrote. ``counts`` and ``samples`` give each split's contexts, and samples each."""
+    """A folder that ``collect`` wrote. For each split, ``counts`` contexts have ``samples`` each."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)

@@ -75,8 +75,8 @@ def _require_suitable(banks: list[Bank], recipe: Recipe) -> torch.Tensor:
     for bank in banks:
         if bank.noise_scheme != recipe.noise_scheme:
             raise ValueError(
-                f"The {recipe.name} recipe needs {recipe.noise_scheme} noise, and the bank at {bank.folder} has "
-                f"{bank.noise_scheme} noise. Collect and fit with the same recipe."
+                f"The {recipe.name} recipe needs {recipe.noise_scheme} noise, and the bank at "
+                f"{bank.folder} has {bank.noise_scheme} noise. Collect and fit with the same recipe."
             )
         if recipe.network == "paper" and (has := bank.samples[Split.FITTING]) < recipe.samples:
             raise ValueError(

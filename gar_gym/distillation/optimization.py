@@ -81,7 +81,7 @@ def optimize(
 ) -> dict[str, Any]:
     """Minimise ``loss`` over the fitting rows, leave ``module`` at its best tuning loss, and report."""
 
-    parameters = list(module.parameters())
+    parameters: list[Tensor] = list(module.parameters())
     kept = [
         parameter.detach().clone() if schedule.average else parameter.detach() for parameter in parameters
     ]

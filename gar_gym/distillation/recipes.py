@@ -43,7 +43,8 @@ class Recipe:
         choices = NETWORKS[self.network].COVARIANCES
         if self.covariance not in choices:
             raise ValueError(
-                f"The {self.name} recipe has no covariance {self.covariance!r}. Choose from: {', '.join(choices)}."
+                f"The {self.name} recipe has no covariance {self.covariance!r}. "
+                f"Choose from: {', '.join(choices)}."
             )
 
     @property

@@ -17,7 +17,7 @@ from gar_gym.distributions import Coordinates
 
 @dataclass
 class Targets:
-    """Fitting contexts, followed by tuning contexts. ``columns`` holds what the recipe made of the samples."""
+    """Fitting contexts, then tuning contexts. ``columns`` holds what the recipe made of the samples."""
 
     features: Float[Tensor, "contexts execute features"]
     one_step: Float[Tensor, "contexts execute dim"]

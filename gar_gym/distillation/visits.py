@@ -37,7 +37,7 @@ class Visits:
         self.decisions = 0
         teacher, paths = policy.teacher, (folder / f"{number}.bin" for number in count())
         columns = map_leaves(lambda _: _Column(next(paths)), teacher.observation_space)
-        # Started episodes run to their end: cutting them off would lose the long ones, which are the failures.
+        # Started episodes run to their end: cutting them off would lose the long ones, the failures.
         indices = takewhile(lambda index: index < _MIN_EPISODES or len(self.episodes) < contexts, count())
         with progress_bar("Visiting states", contexts, progress) as advance:
             for episode in rollout(policy, make_env, indices, seed=seed, num_envs=num_envs, record=True):

@@ -97,7 +97,7 @@ class MarkovGaussian(Gaussian):
         return (torch.cholesky_inverse(self.mixing) * covariance).sum((-3, -2, -1))
 
     def _covariances(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Across channels, at each step ``h``: of the innovation, of ``y_h``, and of ``y_h`` with ``y_(h-1)``."""
+        """Across channels, at each step: of the innovation, of ``y_h``, and of it with ``y_(h-1)``."""
         factor = self.mixing / self._inverse_s.unsqueeze(-1)
         innovation = factor @ factor.mT
         zero = torch.zeros_like(innovation[..., 0, :, :])

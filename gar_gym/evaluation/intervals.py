@@ -33,7 +33,7 @@ def mean_interval(values: Sequence[float], seed: int = 0) -> Interval:
 def success_difference(
     a: Mapping[Any, Sequence[float]], b: Mapping[Any, Sequence[float]], paired: bool = False, seed: int = 0
 ) -> Interval:
-    """``a - b`` in points, from ``{task: outcomes}``: tasks weigh equally, and episodes are resampled in each.
+    """``a - b`` in points, from ``{task: outcomes}``: tasks weigh equally, with episodes resampled in each.
 
     Outcomes are booleans or scores from 0 to 1. If ``paired``, episodes of one index shared their start.
     """

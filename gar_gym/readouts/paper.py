@@ -31,7 +31,7 @@ class PositionAffine(LeanModule):
 
 
 class PooledCovariance(LeanModule):
-    """One GELU layer from pooled features to a factor of the covariance, each coordinate scaled to about 1."""
+    """One GELU layer from pooled features to a factor of the covariance, scaled to about 1."""
 
     places: Tensor
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
 
 import torch
 from jaxtyping import Float
@@ -41,7 +42,7 @@ class ResidualNetwork(LeanModule):
         self.covariance = covariance if size else "diagonal"
         self.grid = ChainGrid(coordinates.free)
         steps, channels = self.grid.shape
-        extra = {
+        extra: dict[str, list[tuple[int, ...]]] = {
             "diagonal": [],
             "markov": [(steps, channels, 2), (channels, channels)],
             "full": [(size, size)],
@@ -52,7 +53,7 @@ class ResidualNetwork(LeanModule):
         inputs = min(COMPONENTS, shape[0] * features)
         widths = [inputs, *[HIDDEN_UNITS] * HIDDEN_LAYERS, sum(self._sizes)]
         self.affine = PositionAffine(features, *shape)
-        self.mlp = nn.ModuleList(nn.Linear(*pair) for pair in zip(widths, widths[1:], strict=False))
+        self.mlp = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         self._layers = list(self.mlp)
         for parameter in self._layers[-1].parameters():
             nn.init.zeros_(parameter)

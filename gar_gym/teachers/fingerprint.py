@@ -58,8 +58,8 @@ def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> N
     changed = [key for key, value in fingerprint(teacher).items() if not same(value, recorded.get(key))]
     if changed:
         raise ValueError(
-            f"These readouts were fitted to another teacher: the fingerprints differ in {', '.join(changed)}. "
-            "Load the teacher that they came from, in the same dtype, or distil this one."
+            f"These readouts were fitted to another teacher: this one differs in {', '.join(changed)}. "
+            "Load their own teacher, in the same dtype, or distil this one."
         )
 
 

@@ -121,7 +121,7 @@ class FlowTeacher:
         time: float = 0.0,
         condition: Any = None,
     ) -> tuple[Float[Tensor, "batch execute features"], Float[Tensor, "batch execute dim"]]:
-        """One pass, ``time`` of the way from noise: the features, and one step to the end in teacher units."""
+        """One pass, ``time`` of the way from noise: features, and one step to the end in teacher units."""
         device, dtype = self.placement()
         x = noise.to(device).expand(batch_size(batch), -1, -1)
         with frozen(self._modules, device):
@@ -234,8 +234,8 @@ class FlowTeacher:
             features = features.permute([self.feature_axes.index(axis) for axis in "BTF"])
         if features.ndim != 3 or len(features) != count or features.shape[1] < horizon:
             raise ValueError(
-                f"The projection's input has shape {tuple(inputs[-1].shape)}, which as {self.feature_axes} is "
-                f"not a batch of {count} with at least {horizon} tokens. Check projection and feature_axes."
+                f"The projection's input has shape {tuple(inputs[-1].shape)}, which as {self.feature_axes} "
+                f"is not {count} rows of at least {horizon} tokens. Check projection and feature_axes."
             )
         return features.narrow(1, -horizon, execute).float()
 

@@ -150,5 +150,7 @@ def test_planar_is_the_papers_world(route, expected):
 
 
 def test_the_simulator_side_does_not_import_torch():
-    code = "import sys, gymnasium; gymnasium.make('gar_wrappers:gar/Planar-v0'); assert 'torch' not in sys.modules"
+    code = (
+        "import sys, gymnasium as g; g.make('gar_wrappers:gar/Planar-v0'); assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
