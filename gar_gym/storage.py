@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import safetensors.torch
@@ -15,15 +16,18 @@ import torch
 from torch import Tensor
 
 FORMAT_VERSION = 1
+_SCRATCH = ".*.partial"  # what a killed writer leaves behind
 
 
 class OutputExistsError(FileExistsError, ValueError):
     """The output folder holds an earlier result, which was left untouched."""
 
 
-def require_vacant(folder: Path) -> None:
-    """Refuse a path that is anything but missing or an empty folder."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+def require_vacant(folder: Path, ours: str = _SCRATCH) -> None:
+    """Refuse a path that is anything but missing, or a folder with nothing but what matches ``ours``."""
+    if folder.exists() and not (
+        folder.is_dir() and all(path.match(ours) or path.match(_SCRATCH) for path in folder.iterdir())
+    ):
         raise OutputExistsError(
             f"{folder} already exists and is not empty. It was left as it is: "
             "choose another output folder, or delete this one."
@@ -46,11 +50,18 @@ def _staged(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield a folder to fill, whose files appear at ``folder`` all together or not at all."""
+    """Yield a folder to fill, whose files appear at ``folder`` only once all are written."""
     require_vacant(folder)
-    with _staged(folder) as scratch:
-        scratch.mkdir()
-        yield scratch
+    if not folder.exists():
+        with _staged(folder) as scratch:
+            scratch.mkdir()
+            yield scratch
+        return
+    # An existing folder may be a mount point or the working directory, so it is filled, not replaced.
+    with TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as name:
+        yield Path(name)
+        for path in sorted(Path(name).iterdir(), key=lambda path: path.suffix == ".json"):  # manifests last
+            path.replace(folder / path.name)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -60,7 +71,10 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     with _staged(path) as scratch:
-        plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        plain = {
+            name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in tensors.items()
+        }
         scratch.write_bytes(safetensors.torch.save(plain))
 
 

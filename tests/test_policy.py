@@ -1,5 +1,6 @@
 import json
 import pickle
+from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
@@ -101,6 +102,7 @@ def test_saving_round_trips_and_never_overwrites(policy, tmp_path):
         ({"seed": 1}, "weights"),
         ({"scale": 2.0}, "normalisation"),
         ({"num_steps": 4}, "num_steps"),
+        ({"encode": lambda observations: observations / 2}, "test input"),
         ({"noise_at": 1}, "noise_at"),
     ],
 )
@@ -191,3 +193,17 @@ def test_cuda_agrees_with_the_cpu(recipe, covariance, tmp_path):
     np.testing.assert_allclose(moved.entropy().cpu(), entropy, atol=2e-3)
     assert torch.distributions.kl_divergence(moved, on_gpu.distribution(OBSERVATIONS)).abs().max() < 1e-3
     assert on_gpu.to("cpu").distribution(OBSERVATIONS).mean.device.type == "cpu"
+
+
+def test_a_copy_has_its_own_readouts_and_shares_the_teacher(policy):
+    expected, copy = policy.act(OBSERVATIONS, seed=0), deepcopy(policy)
+    np.testing.assert_array_equal(copy.act(OBSERVATIONS, seed=0), expected)
+    copy.readouts.feature_gain = torch.zeros_like(copy.readouts.feature_gain)
+    assert copy.teacher is policy.teacher and not np.array_equal(copy.act(OBSERVATIONS, seed=0), expected)
+    np.testing.assert_array_equal(policy.act(OBSERVATIONS, seed=0), expected)
+
+
+def test_an_existing_empty_folder_is_filled_in_place(policy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    policy.save(".")
+    assert GARPolicy.load(".", policy.teacher).identity() == policy.identity()

@@ -18,7 +18,7 @@ from gar_gym.distillation.contexts import Split, select_contexts
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.sources import Source
 from gar_gym.progress import progress_bar
-from gar_gym.teachers.fingerprint import fingerprint
+from gar_gym.teachers.fingerprint import differences, fingerprint
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import leaves
@@ -65,8 +65,8 @@ def collect(
     draws, chunk_floats = recipe.samples_for(counts), teacher.layout.horizon * teacher.layout.dim
     sizes = {s: min(max(_SHARD_FLOATS // (draws[s] * chunk_floats), 1), _SHARD_CONTEXTS) for s in Split}
     settings = {
-        "teacher": fingerprint(teacher),
         "observations": _check(source, np.concatenate(list(rows.values())), progress),
+        "teacher": _fingerprint_for(out, teacher),
         "contexts": by_name(counts),
         "samples": by_name(draws),
         "shard_size": by_name(sizes),
@@ -86,6 +86,13 @@ def collect(
                 storage.start_or_resume(out, "bank", settings)
                 storage.write_tensors(path, vars(shard))
     return Bank(out)
+
+
+def _fingerprint_for(out: Path, teacher: FlowTeacher) -> dict[str, Any]:
+    """The one already in ``out`` if it is this teacher's, so that another device can resume."""
+    current = fingerprint(teacher)
+    earlier = Bank(out).teacher if (out / "bank.json").is_file() else current
+    return current if differences(current, earlier) else earlier
 
 
 def _stream(seed: int, *key: int) -> np.random.Generator:

@@ -16,6 +16,7 @@ from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.targets import Targets, find_coordinates, gather
 from gar_gym.readouts import Readouts
+from gar_gym.teachers.fingerprint import differences
 from gar_wrappers.layout import whole_number
 
 _METHODS: dict[str, Any] = {"paper": paper, "residual": residual}
@@ -84,7 +85,7 @@ def _require_suitable(banks: list[Bank], recipe: Recipe) -> torch.Tensor:
                 f"{bank.folder} has {has}. Collect that many, or fit with samples={has}."
             )
         same_pass = bank.probe_time == first.probe_time and torch.equal(next(bank.shards()).noise, noise)
-        if bank.teacher != first.teacher or not same_pass:
+        if differences(bank.teacher, first.teacher) or not same_pass:
             raise ValueError(
                 f"The banks at {first.folder} and {bank.folder} differ in their teacher or probe."
             )

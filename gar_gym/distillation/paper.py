@@ -44,7 +44,7 @@ def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[st
     return {
         "mean": samples.mean(1),
         "frequency": coordinates.is_on(shard.decoded()[:, : recipe.samples]).float().mean(1),
-        "covariance": covariance if recipe.covariance == "full" else covariance.diagonal(dim1=1, dim2=2),
+        "covariance": covariance.diagonal(dim1=1, dim2=2) if recipe.covariance == "diagonal" else covariance,
     }
 
 
@@ -93,15 +93,18 @@ def train(
         )
 
     def moment_loss(rows: Tensor) -> Tensor:
-        factor = network.covariance(pooled[rows])
-        return (
-            full_loss(factor @ factor.mT, target[rows])
-            if full
-            else diagonal_loss(factor.square(), target[rows])
-        )
+        gaussian = network.covariance(pooled[rows], unit.expand(len(rows), -1), unit)
+        if not full:
+            return diagonal_loss(gaussian.variance(), target[rows])
+        factor = gaussian.factor()
+        return full_loss(factor @ factor.mT, target[rows])
 
     if coordinates.size:
-        full, pooled = recipe.covariance == "full", features.mean(1)
+        full, pooled, unit = (
+            recipe.covariance != "diagonal",
+            features.mean(1),
+            torch.ones_like(network.spread),
+        )
         spread = (target.diagonal(dim1=1, dim2=2) if full else target)[fitting].mean(0).sqrt()
         network.spread.copy_(spread)
         target /= spread.outer(spread) if full else spread.square()

@@ -16,6 +16,7 @@ from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.visits import Visits
 from gar_gym.policy import GARPolicy, TeacherPolicy
 from gar_gym.rollouts.loop import MakeEnv, require_factory
+from gar_gym.storage import require_vacant
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_wrappers.layout import whole_number
 
@@ -67,6 +68,8 @@ def distill(
             raise ValueError(
                 f"The {recipe.name} recipe uses given observations alone; env= needs the default."
             )
+        if bank is not None:
+            require_vacant(Path(bank), ours="round-*")
         TeacherPolicy(teacher).wrap(env()).close()  # a wrong environment fails before any sampling
     with TemporaryDirectory(prefix="gar-") as scratch:
         run = _Run(teacher, recipe, seed, Path(bank or scratch), batch_size, progress)

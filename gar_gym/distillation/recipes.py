@@ -75,10 +75,11 @@ class Recipe:
 
     def require_tractable(self, layout: ActionLayout) -> None:
         size = layout.execute * (layout.dim - len(layout.commands))
-        if self.covariance == "full" and size > MAX_FULL_COORDINATES:
+        dense = self.covariance == "full" or (self.network, self.covariance) == ("paper", "markov")
+        if dense and size > MAX_FULL_COORDINATES:
             raise ValueError(
-                f"Full covariance is limited to {MAX_FULL_COORDINATES} executed continuous coordinates, and "
-                f"this layout has {size}. Choose another covariance."
+                f"The {self.name} recipe's {self.covariance} covariance is limited to {MAX_FULL_COORDINATES} "
+                f"executed continuous coordinates, and this layout has {size}. Choose another covariance."
             )
 
 
@@ -115,4 +116,8 @@ def resolve(recipe: str | Recipe, **overrides: Any) -> Recipe:
         if recipe not in RECIPES:
             raise ValueError(f"Unknown recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
         recipe = RECIPES[recipe]
+    if recipe.budget and (samples := overrides.get("samples")):  # asking for more raises the limit with it
+        overrides["budget"] = (
+            recipe.budget * max(whole_number("samples", samples), recipe.samples) // recipe.samples
+        )
     return replace(recipe, **{name: value for name, value in overrides.items() if value is not None})

@@ -23,7 +23,7 @@ from gar_gym.readouts.residual import ResidualNetwork
 SD_WEIGHT = 16.0
 # 0 leaves the principal components as they are, and 1 gives them all the same variance.
 WHITENING = 0.4
-_MIN_SD = 1e-5
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
 _SURE_LATENT, _MAX_HOLD = 2.5, 20.0
 _ROWS_FOR_COMPONENTS, _ROWS_FOR_SLOPE = 4096, 32_768
 
@@ -33,14 +33,16 @@ def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[st
     pairs = shard.draws.shape[1]
     first, second = coordinates.motion(shard.samples).chunk(2, dim=1)
     even, odd = (first + second) / 2, (first - second) / 2
-    bits = coordinates.is_on(shard.decoded())
+    variance = odd.square().mean(1) + (even.var(1) if pairs > 1 and coordinates.size else 0)
+    decoded = shard.decoded()
+    # Noise too fine for a float32 action would be rounded away, and then scored as impossible.
+    resolution = _ROUNDING * (coordinates.motion(decoded / shard.scale).abs().amax(1) + even.abs().amax(1))
+    bits = coordinates.is_on(decoded)
     return {
         "location": coordinates.with_commands(
             shard.samples.mean(1), _SURE_LATENT * (2 * bits.float().mean(1) - 1)
         ),
-        "variance": odd.square().mean(1)
-        + (even.var(1) if pairs > 1 and coordinates.size else 0)
-        + _MIN_SD**2,
+        "variance": variance.maximum(resolution.square()).clamp_min(1e-24),
         "pairs": torch.full((len(odd),), pairs),
         "even": even.flatten(0, 1),
         "odd": odd.flatten(0, 1),
@@ -113,6 +115,10 @@ class _Loss:
         self.context = torch.repeat_interleave(pairs)  # of each pair
         self.base = targets.one_step + network.affine(targets.features).detach()
         self.inputs = _principal_inputs(network, targets)
+        # A teacher much narrower than the mean's error would leave its own chunks no likelihood.
+        missed = coordinates.motion(location - self.base)[targets.tuning].abs().median(0).values
+        floor = (0.5 * missed - variance.median(0).values.sqrt()).clamp_min(0)
+        variance = self.columns["variance"] = variance.maximum(floor.square())
         _set_units(network, coordinates, (location - self.base)[targets.fitting], variance[targets.fitting])
         self.mean, self.mean_unit = coordinates.motion(location), coordinates.motion(network.location_unit)
         self.sd_unit = coordinates.motion(network.spread_unit)
@@ -142,7 +148,7 @@ class _Loss:
             terms.append((((loc - self.mean[rows]) / self.mean_unit).square().mean(1) + 0.01).sqrt())
             # Least at σ² = E[variance], however few the samples; errors count in proportion to σ.
             terms.append(self.sd_weight * (sd * (1 + self.excess[rows]) + columns["variance"][rows] / sd))
-        if correlations:
+        if correlations.shape[-1]:
             # About the predicted mean, so that the teacher's own chunks get a calibrated likelihood.
             scores = ((columns["even"][pairs] + columns["odd"][pairs] - loc) / sd).detach()
             standard = network.gaussian(torch.zeros_like(scores), torch.ones_like(scores), correlations)

@@ -55,9 +55,9 @@ class Source:
 
     def _item(self, row: int) -> Any:
         item = map_leaves(lambda part: part if isinstance(part, str) else part[row], self._observations)
-        # A torch dataset yields (observation, target, ...).
-        from_dataset = isinstance(item, tuple) and not isinstance(self._observations, list | tuple)
-        return item[0] if from_dataset else item
+        # A dataset may yield (observation, target, ...). The reader refuses (observation, info).
+        labelled = isinstance(item, tuple) and not (np.isscalar(item[0]) or isinstance(item[-1], Mapping))
+        return item[0] if labelled else item
 
     def _count(self) -> int:
         parts = [part for part in leaves(self._observations) if not isinstance(part, str)]

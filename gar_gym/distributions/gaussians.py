@@ -54,9 +54,16 @@ class Gaussian(ABC):
 
     def _trace_of(self, other: Gaussian) -> Float[Tensor, "*batch"]:
         """``tr(Σ⁻¹ Σ_other)``."""
-        size, batch_axes = self.loc.shape[-1], max(self.loc.ndim, other.loc.ndim) - 1
-        basis = torch.eye(size).to(self.loc).view(size, *[1] * batch_axes, size)
-        return self.whiten(other.color(basis)).square().sum((0, -1))
+        axes = max(self.loc.ndim, other.loc.ndim)
+        columns = other.factor()[(None,) * (axes - other.loc.ndim)].movedim(-1, 0)
+        return self.whiten(columns).square().sum((0, -1))
+
+    def factor(self) -> Float[Tensor, "*batch d d"]:
+        """``L`` as a dense matrix."""
+        size = self.loc.shape[-1]
+        return self.color(torch.eye(size).to(self.loc).view(size, *[1] * (self.loc.ndim - 1), size)).movedim(
+            0, -1
+        )
 
 
 class DiagonalGaussian(Gaussian):
@@ -102,6 +109,9 @@ class FullGaussian(Gaussian):
 
     def variance(self) -> Tensor:
         return self.scale_tril.square().sum(-1)
+
+    def factor(self) -> Tensor:
+        return self.scale_tril
 
     def affine(self, scale: Tensor, shift: Tensor) -> FullGaussian:
         return FullGaussian(shift + scale * self.loc, scale[:, None] * self.scale_tril * scale.sign())

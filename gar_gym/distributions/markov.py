@@ -85,21 +85,22 @@ class MarkovGaussian(Gaussian):
         # where the two chains agree, so nearly equal chains lose no precision.
         ratio = self._grid(other.scale / self.scale)
         now = ratio * self._inverse_s
-        last = now * other._a1 - self._a1 * ratio.roll(1, -2) * self._inverse_s
-        older = now * other._a2 - self._a2 * ratio.roll(2, -2) * self._inverse_s
-        innovation, same_step, next_step = other._covariances()
-        covariance = (
-            _between(now, innovation, now)
-            + _between(last, same_step.roll(1, -3), last)
+        last = (ratio * other._a1 - ratio.roll(1, -2) * self._a1) * self._inverse_s
+        older = (ratio * other._a2 - ratio.roll(2, -2) * self._a2) * self._inverse_s
+        factor = other.mixing / other._inverse_s.unsqueeze(-1)
+        same_step, next_step = other._covariances(factor @ factor.mT)
+        carried = (
+            _between(last, same_step.roll(1, -3), last)
             + _between(older, same_step.roll(2, -3), older)
             + 2 * _between(last, next_step.roll(1, -3), older)
         )
-        return (torch.cholesky_inverse(self.mixing) * covariance).sum((-3, -2, -1))
+        fresh = torch.linalg.solve_triangular(self.mixing, now.unsqueeze(-1) * factor, upper=False)
+        return (fresh.square() + torch.cholesky_inverse(self.mixing) * carried).sum((-3, -2, -1))
 
-    def _covariances(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Across channels, at each step: of the innovation, of ``y_h``, and of it with ``y_(h-1)``."""
-        factor = self.mixing / self._inverse_s.unsqueeze(-1)
-        innovation = factor @ factor.mT
+    def _covariances(
+        self, innovation: Float[Tensor, "*batch steps channels channels"]
+    ) -> tuple[Tensor, Tensor]:
+        """Across channels, at each step: of ``y_h`` with itself, and with ``y_(h-1)``."""
         zero = torch.zeros_like(innovation[..., 0, :, :])
         same, previous = [zero, zero], [zero]
         for h in range(innovation.shape[-3]):
@@ -107,7 +108,7 @@ class MarkovGaussian(Gaussian):
             two_back = a1 * previous[-1] + a2 * same[-2]
             previous.append(a1 * same[-1] + a2 * previous[-1].mT)
             same.append(previous[-1] * a1.mT + two_back * a2.mT + innovation[..., h, :, :])
-        return innovation, torch.stack(same[2:], -3), torch.stack(previous[1:], -3)
+        return torch.stack(same[2:], -3), torch.stack(previous[1:], -3)
 
     def _grid(self, flat: Float[Tensor, "... d"]) -> Float[Tensor, "... steps channels"]:
         shape = self._a1.shape[-2:]

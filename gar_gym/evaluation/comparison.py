@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -105,9 +106,11 @@ def evaluate(policy: Policy, make_env: MakeEnv, episodes: int = 100, **options: 
 
 
 def _describe(make_env: MakeEnv) -> str:
+    """The factory with its arguments, and what it makes."""
     env = make_env()
     env.close()
-    return f"{env} {env.spec.kwargs} {env.spec.max_episode_steps}" if env.spec else str(env)
+    made = f"{env} {env.spec.kwargs} {env.spec.max_episode_steps}" if env.spec else str(env)
+    return re.sub(r" at 0x\w+", "", f"{make_env!r}: {made}")
 
 
 class _EpisodeLog:

@@ -28,6 +28,7 @@ class ChainGrid(LeanModule):
         super().__init__()
         grid = free[:, free.any(0)]
         self.shape = steps, channels = grid.shape
+        self.inputs = 2 * steps * channels + channels**2
         earlier = functional.pad(grid, (0, 0, 2, 0))
         one_back = grid & earlier[1 : steps + 1]
         present = grid[:1] if grid.all() else grid
@@ -43,11 +44,13 @@ class ChainGrid(LeanModule):
         self,
         loc: Float[Tensor, "*batch d"],
         scale: Float[Tensor, "*batch d"],
-        memory: Float[Tensor, "*batch steps channels 2"],
-        below: Float[Tensor, "*batch channels channels"],
+        raw: Float[Tensor, "*batch inputs"],
     ) -> MarkovGaussian:
-        """Any ``memory`` and ``below`` give a valid chain; zeros give independent coordinates."""
-        mixing = unit_rows(torch.addcmul(self.identity, below.unsqueeze(-3), self.coupled))
+        """Any ``raw``, of size ``self.inputs``, gives a valid chain; zeros give independent coordinates."""
+        (steps, channels), leading = self.shape, raw.shape[:-1]
+        memory, below = raw.split_with_sizes([2 * steps * channels, channels**2], -1)
+        memory, below = memory.view(*leading, steps, channels, 2), below.view(*leading, 1, channels, channels)
+        mixing = unit_rows(torch.addcmul(self.identity, below, self.coupled))
         return MarkovGaussian(
             loc, scale, memory.clamp(-_MAX_MEMORY, _MAX_MEMORY) * self.lagged, mixing, self.cells
         )

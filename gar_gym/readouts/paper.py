@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from gar_gym.distributions import Commands, Coordinates, DiagonalGaussian, FullGaussian, Gaussian
 from gar_gym.modules import LeanModule
+from gar_gym.readouts.correlations import ChainGrid
 
 HIDDEN_UNITS = 128
 _SOFTPLUS_OF_ONE = math.log(math.e - 1)
@@ -31,43 +32,44 @@ class PositionAffine(LeanModule):
 
 
 class PooledCovariance(LeanModule):
-    """One GELU layer from pooled features to a factor of the covariance, scaled to about 1."""
+    """One GELU layer from pooled features to a covariance."""
 
     places: Tensor
 
-    def __init__(self, features: int, size: int, full: bool) -> None:
+    def __init__(self, features: int, coordinates: Coordinates, kind: str) -> None:
         super().__init__()
-        self.size, self.full = size, full
-        outputs = size * size if full else size
+        size = self.size = coordinates.size
+        self.kind, self.grid = kind if size else "diagonal", ChainGrid(coordinates.free)
+        extra = {"diagonal": 0, "full": size * (size - 1) // 2, "markov": self.grid.inputs}[self.kind]
         self.hidden = nn.Linear(features, HIDDEN_UNITS)
-        self.weight = nn.Parameter(torch.zeros(size * (size + 1) // 2 if full else size, HIDDEN_UNITS))
-        self.bias = nn.Parameter(torch.zeros(len(self.weight)))
-        self.bias.data[:size] = _SOFTPLUS_OF_ONE
-        if full:
+        self.weight = nn.Parameter(torch.zeros(size + extra, HIDDEN_UNITS))
+        self.bias = nn.Parameter(torch.cat([torch.full((size,), _SOFTPLUS_OF_ONE), torch.zeros(extra)]))
+        if kind == "full":
             rows, columns = torch.tril_indices(size, size, offset=-1)
-            places = torch.cat([torch.arange(0, outputs, size + 1), rows * size + columns])
+            places = torch.cat([torch.arange(size) * (size + 1), rows * size + columns])
             self.register_buffer("places", places, persistent=False)
 
     def forward(
-        self, pooled: Float[Tensor, "... features"]
-    ) -> Float[Tensor, "... d"] | Float[Tensor, "... d d"]:
-        """Standard deviations, or a Cholesky factor."""
+        self, pooled: Float[Tensor, "... features"], loc: Float[Tensor, "... d"], unit: Float[Tensor, " d"]
+    ) -> Gaussian:
+        """A Gaussian about ``loc`` whose standard deviations start out at ``unit``."""
         raw = functional.linear(functional.gelu(self.hidden.forward(pooled)), self.weight, self.bias)
-        if not self.full:
-            return functional.softplus(raw) + 1e-4
-        diagonal, below = raw.tensor_split([self.size], dim=-1)
+        if self.kind == "diagonal":
+            return DiagonalGaussian(loc, unit * (functional.softplus(raw) + 1e-4))
+        diagonal, rest = raw.split_with_sizes([self.size, raw.shape[-1] - self.size], -1)
+        diagonal = functional.softplus(diagonal) + 1e-4
+        if self.kind == "markov":
+            return self.grid.gaussian(loc, unit * diagonal, rest)
         # A row's entries add up to its variance, so each starts out correspondingly small.
-        entries = torch.cat(
-            [functional.softplus(diagonal) + 1e-4, below / math.sqrt(max(self.size, 1))], dim=-1
-        )
-        factor = raw.new_zeros(*raw.shape[:-1], self.size**2).index_copy(-1, self.places, entries)
-        return factor.unflatten(-1, (self.size, self.size))
+        entries = torch.cat([diagonal, rest / math.sqrt(self.size)], dim=-1)
+        factor = raw.new_zeros(*raw.shape[:-1], self.size**2).index_copy_(-1, self.places, entries)
+        return FullGaussian(loc, unit.unsqueeze(-1) * factor.view(*raw.shape[:-1], self.size, self.size))
 
 
 class PaperNetwork(LeanModule):
     """Standardised features and the one-step prediction, to a Gaussian in teacher units and commands."""
 
-    COVARIANCES = ("diagonal", "full")
+    COVARIANCES = ("diagonal", "full", "markov")
     spread: Float[Tensor, " d"]
 
     def __init__(self, coordinates: Coordinates, features: int, covariance: str) -> None:
@@ -75,7 +77,7 @@ class PaperNetwork(LeanModule):
         layout = coordinates.layout
         self.mean = PositionAffine(features, layout.execute, layout.dim)
         self.commands = PositionAffine(features, layout.execute, len(layout.commands))
-        self.covariance = PooledCovariance(features, coordinates.size, covariance == "full")
+        self.covariance = PooledCovariance(features, coordinates, covariance)
         self.register_buffer("spread", torch.ones(coordinates.size))
 
     def forward(
@@ -85,10 +87,5 @@ class PaperNetwork(LeanModule):
         coordinates: Coordinates,
     ) -> tuple[Gaussian, Commands]:
         loc = coordinates.motion(one_step + self.mean.forward(features))
-        factor, commands = (
-            self.covariance.forward(features.mean(-2)),
-            Commands(self.commands.forward(features)),
-        )
-        if factor.ndim > loc.ndim:
-            return FullGaussian(loc, self.spread[:, None] * factor), commands
-        return DiagonalGaussian(loc, self.spread * factor), commands
+        gaussian = self.covariance.forward(features.mean(-2), loc, self.spread)
+        return gaussian, Commands(self.commands.forward(features))

@@ -41,14 +41,8 @@ class ResidualNetwork(LeanModule):
         shape, size = coordinates.layout.shape, coordinates.size
         self.covariance = covariance if size else "diagonal"
         self.grid = ChainGrid(coordinates.free)
-        steps, channels = self.grid.shape
-        extra: dict[str, list[tuple[int, ...]]] = {
-            "diagonal": [],
-            "markov": [(steps, channels, 2), (channels, channels)],
-            "full": [(size, size)],
-        }
-        self._shapes = [shape, shape, *extra[self.covariance]]
-        self._sizes = [math.prod(each) for each in self._shapes]
+        correlations = {"diagonal": 0, "markov": self.grid.inputs, "full": size**2}[self.covariance]
+        self._sizes = [math.prod(shape), math.prod(shape), correlations]
 
         inputs = min(COMPONENTS, shape[0] * features)
         widths = [inputs, *[HIDDEN_UNITS] * HIDDEN_LAYERS, sum(self._sizes)]
@@ -70,25 +64,23 @@ class ResidualNetwork(LeanModule):
 
     def heads(
         self, inputs: Float[Tensor, "... components"], base: Float[Tensor, "... execute dim"]
-    ) -> tuple[Float[Tensor, "... execute dim"], Float[Tensor, "... execute dim"], list[Tensor]]:
+    ) -> tuple[Float[Tensor, "... execute dim"], Float[Tensor, "... execute dim"], Tensor]:
         """Each coordinate's location and spread, and the outputs that correlate the motion."""
         hidden, (*hidden_layers, last) = inputs, self._layers
         for layer in hidden_layers:
             hidden = functional.silu(layer.forward(hidden))
-        parts, leading = last.forward(hidden).split_with_sizes(self._sizes, -1), inputs.shape[:-1]
-        shift, log_spread, *rest = (
-            p.view(*leading, *shape) for p, shape in zip(parts, self._shapes, strict=True)
-        )
+        shift, log_spread, rest = last.forward(hidden).split_with_sizes(self._sizes, -1)
+        shift, log_spread = shift.view_as(base), log_spread.view_as(base)
         spread = (self.spread_unit * log_spread.clamp(-12, 12).exp()).minimum(self.spread_limit)
         return torch.addcmul(base, self.location_unit, shift), spread, rest
 
-    def gaussian(
-        self, loc: Float[Tensor, "... d"], sd: Float[Tensor, "... d"], rest: list[Tensor]
-    ) -> Gaussian:
+    def gaussian(self, loc: Float[Tensor, "... d"], sd: Float[Tensor, "... d"], rest: Tensor) -> Gaussian:
         if self.covariance == "markov":
-            return self.grid.gaussian(loc, sd, *rest)
+            return self.grid.gaussian(loc, sd, rest)
         if self.covariance == "full":
-            correlation = unit_rows(torch.eye(sd.shape[-1]).to(sd) + self.below * rest[0])
+            correlation = unit_rows(
+                torch.eye(sd.shape[-1]).to(sd) + self.below * rest.unflatten(-1, self.below.shape)
+            )
             return FullGaussian(loc, sd.unsqueeze(-1) * correlation)
         return DiagonalGaussian(loc, sd)
 

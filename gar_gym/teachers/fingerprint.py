@@ -17,13 +17,21 @@ from gar_gym.teachers.flow import FlowTeacher
 from gar_gym.teachers.frozen import frozen
 from gar_gym.teachers.observations import to_tensors
 
+_RESPONSE = "its response to a test input (encode, velocity)"
+
 
 def digest(tensors: Iterable[Tensor]) -> str:
     """SHA-256 of the tensors' shapes, types and values."""
     hasher = hashlib.sha256()
     for tensor in tensors:
         hasher.update(f"{tuple(tensor.shape)}{tensor.dtype}".encode())
-        hasher.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        hasher.update(
+            torch.empty(tensor.numel(), dtype=tensor.dtype)
+            .copy_(tensor.detach().flatten())
+            .view(torch.uint8)
+            .numpy()
+            .data
+        )
     return hasher.hexdigest()
 
 
@@ -37,6 +45,7 @@ def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
         "weights": digest(value for value in model.state_dict().values() if isinstance(value, Tensor)),
         "normalisation (scale, offset)": digest(fixed),
         "normalisation (offset and decode functions)": _function_outputs(teacher),
+        _RESPONSE: _response(teacher),
         "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
         "feature_axes": teacher.feature_axes,
         "num_steps": teacher.num_steps,
@@ -47,20 +56,46 @@ def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
     }
 
 
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The keys at which two fingerprints differ by more than devices round."""
+
+    def same(key: str, ours: Any, theirs: Any) -> bool:
+        if key == _RESPONSE and ours and theirs:
+            tolerance = 0.01 if ours["exact"] else 0.1
+            ours, theirs = np.array(ours["values"]), np.array(theirs["values"])
+            return ours.shape == theirs.shape and bool(
+                np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours)
+            )
+        if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+            return np.allclose(ours, theirs, rtol=1e-4, atol=1e-7)
+        return key == _RESPONSE or bool(ours == theirs)
+
+    return [key for key, value in first.items() if not same(key, value, second.get(key))]
+
+
 def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> None:
     """Refuse a teacher whose fingerprint is not ``recorded``."""
-
-    def same(now: Any, then: Any) -> bool:
-        if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
-            return np.allclose(now, then, rtol=1e-4, atol=1e-7)  # devices round differently
-        return bool(now == then)
-
-    changed = [key for key, value in fingerprint(teacher).items() if not same(value, recorded.get(key))]
+    changed = differences(fingerprint(teacher), recorded)
     if changed:
         raise ValueError(
             f"These readouts were fitted to another teacher: this one differs in {', '.join(changed)}. "
             "Load their own teacher, in the same dtype, or distil this one."
         )
+
+
+def _response(teacher: FlowTeacher) -> dict[str, Any] | None:
+    """This shows what the weights cannot, such as a normalisation written into ``encode``."""
+    try:
+        outputs = teacher.probe(
+            teacher.reader.read_one(_made_up(teacher.reader.space)), torch.zeros(teacher.noise_shape)
+        )
+    except Exception:  # a model may well reject a made-up input; real faults show on real ones
+        return None
+    values = torch.cat([output[0].mean(0)[:16] for output in outputs]).nan_to_num().tolist()
+    return {
+        "exact": teacher.placement()[1].itemsize >= 4,
+        "values": [float(f"{value:.4g}") for value in values],
+    }
 
 
 def _function_outputs(teacher: FlowTeacher) -> list[float]:
@@ -82,4 +117,5 @@ def _made_up(space: gym.Space) -> Any:
         return {key: _made_up(part) for key, part in space.items()}
     if space.shape is None:
         return "text"
-    return np.linspace(0.1, 0.9, int(np.prod(space.shape))).reshape(space.shape).astype(space.dtype)
+    ramp = np.linspace(0.1, 0.9, int(np.prod(space.shape))).reshape(space.shape)
+    return (255 * ramp if space.dtype == np.uint8 else ramp).astype(space.dtype)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import gymnasium as gym
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from gar_gym.arrays import as_numbers
 from gar_gym.teachers.frozen import frozen, tapped
@@ -42,7 +41,7 @@ class FlowTeacher:
             velocity points from action to noise.
         noise_dim: The width of ``x``, where it is padded beyond ``layout.dim``.
         feature_axes: The order of Batch, Token and Feature axes at ``projection``. By default ``"BFT"``
-            for a ``Conv1d`` and otherwise ``"BTF"``. The last ``horizon`` tokens are the actions'.
+            if that starts with a ``Conv1d``, else ``"BTF"``. The last ``horizon`` tokens are the actions'.
             An input ``[B, F]`` serves every position.
         history: ``History(frames, stride)``, if ``encode`` takes stacked frames ``[B, frames, ...]``.
         decode: ``(x, observations)`` to ``[B, horizon, dim]``, for decoding that is not affine. It runs
@@ -78,7 +77,8 @@ class FlowTeacher:
                 raise TypeError(f"{name} must be an instance of {kind.__name__}, got {type(value).__name__}.")
         if noise_at not in (0, 1):
             raise ValueError(f"noise_at must be 0 or 1, the time at which x is pure noise; got {noise_at!r}.")
-        self.feature_axes = feature_axes or ("BFT" if isinstance(projection, nn.Conv1d) else "BTF")
+        layers = [module for module in projection.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
+        self.feature_axes = feature_axes or ("BFT" if layers and isinstance(layers[0], nn.Conv1d) else "BTF")
         if sorted(self.feature_axes) != sorted("BTF"):
             raise ValueError(f"feature_axes must be an order of B, T and F, got {feature_axes!r}.")
         self.model, self.projection, self.layout = model, projection, layout
@@ -95,13 +95,28 @@ class FlowTeacher:
         self.offset = offset if callable(offset) else self._per_coordinate("offset", offset)
         self._dtype = dtype
         self._modules = list(model.modules())
-        self._weighted = next((module for module in self._modules if _own_float(module) is not None), model)
+        # Parameters first: a buffer of statistics may well be float64 in a float32 model.
+        self._weight_home = next(
+            (
+                (tensors, name)
+                for kind in ("_parameters", "_buffers")
+                for tensors in (getattr(module, kind) for module in self._modules)
+                for name, tensor in tensors.items()
+                if tensor is not None and tensor.is_floating_point()
+            ),
+            None,
+        )
+
+    def __deepcopy__(self, memo: dict) -> FlowTeacher:
+        """Copies of a policy share their teacher: its functions cannot follow a copied model."""
+        return self
 
     def placement(self) -> tuple[torch.device, torch.dtype]:
         """Where the model is now, and the type of its floats."""
-        weight = _own_float(self._weighted)
-        if weight is None:
+        if self._weight_home is None:
             return self.scale.device, self._dtype or torch.float32
+        tensors, name = self._weight_home
+        weight = tensors[name]
         return weight.device, self._dtype or weight.dtype
 
     @property
@@ -165,7 +180,13 @@ class FlowTeacher:
     def select(self, condition: Any, rows: Int[Tensor, " rows"], contexts: int) -> Any:
         """The condition of each row, given its context's index. Override it to share without copying."""
 
-        def pick(tensor: Tensor) -> Tensor:
+        def pick(tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor):
+                if any(isinstance(part, Tensor) for part in getattr(tensor, "__dict__", {}).values()):
+                    raise TypeError(
+                        f"encode must return tensors, or dicts or tuples of them; got {type(tensor).__name__}."
+                    )
+                return tensor
             if tensor.ndim == 0 or len(tensor) != contexts:
                 raise ValueError(
                     f"Each tensor that encode returns needs a leading batch axis: got shape "
@@ -173,7 +194,7 @@ class FlowTeacher:
                 )
             return tensor[rows.to(tensor.device)]
 
-        return tree_map_only(Tensor, pick, condition)
+        return tree_map(pick, condition)
 
     def units(
         self, batch: Batch
@@ -187,7 +208,8 @@ class FlowTeacher:
                 self.offset = self.offset.to(device)
             return self.scale, self.offset[None]
         # Always float32: a position rounded to bfloat16 would move every action.
-        offset = torch.as_tensor(self.offset(to_tensors(batch, device, torch.float32)))
+        with frozen(self._modules, device):
+            offset = torch.as_tensor(self.offset(to_tensors(batch, device, torch.float32)))
         size = batch_size(batch)
         if offset.shape not in (
             (size, layout.dim),
@@ -230,6 +252,8 @@ class FlowTeacher:
         features, horizon, execute = inputs[-1], self.layout.horizon, self.layout.execute
         if features.ndim == 2 and len(features) == count:
             return features.float()[:, None].expand(-1, execute, -1)
+        if features.ndim == 2 and len(features) == count * horizon:
+            return features.reshape(count, horizon, -1)[:, :execute].float()
         if features.ndim == 3 and self.feature_axes != "BTF":
             features = features.permute([self.feature_axes.index(axis) for axis in "BTF"])
         if features.ndim != 3 or len(features) != count or features.shape[1] < horizon:
@@ -251,19 +275,12 @@ class FlowTeacher:
             )
         if not np.isfinite(array).all():
             raise ValueError(f"{name} contains NaN or infinity.")
-        return torch.from_numpy(array).expand(layout.shape).contiguous()
+        return torch.from_numpy(np.broadcast_to(array, layout.shape).copy())
 
 
 def require_teacher(teacher: Any) -> None:
     if not isinstance(teacher, FlowTeacher):
         raise TypeError(f"teacher must be a FlowTeacher, got {type(teacher).__name__}.")
-
-
-def _own_float(module: nn.Module) -> Tensor | None:
-    for tensor in chain(module._parameters.values(), module._buffers.values()):
-        if tensor is not None and tensor.is_floating_point():
-            return tensor
-    return None
 
 
 def _finite(tensor: Tensor, source: str) -> Tensor:

@@ -25,10 +25,8 @@ def frozen(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index])
         states = [generator.get_state() for generator in generators]
-        # Flags, not eval(): it is slow, and some modules merge weights in it.
-        training = [vars(module) for module in modules if module.training]
-        for attributes in training:
-            attributes["training"] = False
+        training = [module for module in modules if module.training]
+        _set_mode(training, False)
         # Not inference mode: a tensor that the model cached under it would break later training.
         gradients = torch.is_grad_enabled()
         torch.set_grad_enabled(False)
@@ -36,10 +34,18 @@ def frozen(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
             yield
         finally:
             torch.set_grad_enabled(gradients)
-            for attributes in training:
-                attributes["training"] = True
+            _set_mode(training, True)
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+def _set_mode(modules: list[nn.Module], training: bool) -> None:
+    """Flags, not ``train()``: that is slow, and some modules merge weights in it."""
+    for module in modules:
+        if "training" in vars(module):
+            vars(module)["training"] = training
+        else:  # TorchScript keeps its own
+            module.training = training
 
 
 @contextmanager

@@ -47,7 +47,11 @@ class ObservationReader:
 
     def _from_sequence(self, items: Any) -> Batch:
         keyed = isinstance(self._fields, dict) and any(key in items[-1] for key in self._fields)
-        if not keyed and len(items) in (2, 5):
+        if (
+            not keyed
+            and len(items) in (2, 5)
+            and (isinstance(items, tuple) or not isinstance(items[0], Mapping))
+        ):
             raise TypeError(
                 "Got a tuple that ends in an info dict, as env.reset() and env.step() return. "
                 "Pass only the observation: obs, info = env.reset()."

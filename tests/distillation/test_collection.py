@@ -8,6 +8,8 @@ from gymnasium import spaces
 from gar_gym import Bank, collect, fit
 from tests.models import QUICK, GaussianFlow, analytic_teacher, contexts
 
+FINGERPRINT = 1  # made-up observation
+
 
 def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -16,9 +18,9 @@ def files(folder):
 def test_each_context_is_encoded_once_and_batching_changes_nothing(tmp_path):
     teacher = analytic_teacher()
     wide = collect(teacher, contexts(50), tmp_path / "wide", recipe="paper")
-    assert teacher.model.encoded == len(wide) == 50 and wide.teacher_samples == 50 * 384
+    assert teacher.model.encoded == FINGERPRINT + 50 and len(wide) == 50 and wide.teacher_samples == 50 * 384
     narrow = collect(teacher, contexts(50), tmp_path / "narrow", recipe="paper", batch_size=100)
-    assert teacher.model.encoded == 100
+    assert teacher.model.encoded == 2 * (FINGERPRINT + 50)
     torch.testing.assert_close(vars(next(wide.shards())), vars(next(narrow.shards())))
 
 
@@ -36,7 +38,7 @@ def test_an_interrupted_collection_resumes_to_the_same_bytes(tmp_path):
         fit(tmp_path / "a", recipe=QUICK)
     teacher = analytic_teacher()
     collect(teacher, observations, tmp_path / "a", recipe=QUICK)
-    assert teacher.model.encoded == 600 - 256
+    assert teacher.model.encoded == FINGERPRINT + 600 - 256
     collect(teacher, observations, tmp_path / "b", recipe=QUICK)
     assert files(tmp_path / "a") == files(tmp_path / "b")
 

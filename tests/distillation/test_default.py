@@ -27,7 +27,7 @@ def test_it_recovers_the_analytic_teacher(bank, covariance, tmp_path):
     fit(bank, covariance=covariance).save(tmp_path)
     policy = GARPolicy.load(tmp_path, teacher)
     gaussian, (mean, true) = policy.distribution(UNSEEN).gaussian, teacher.model.deployed(UNSEEN, 5, 3)
-    factor = gaussian.color(torch.eye(6)[:, None]).movedim(0, -1)
+    factor = gaussian.factor()
     scale = true.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
     expected = true * torch.eye(6) if covariance == "diagonal" else true
     np.testing.assert_allclose(gaussian.loc, mean, atol=0.01)
@@ -152,3 +152,24 @@ def test_far_states_give_finite_and_bounded_noise(bank):
     policy = GARPolicy(analytic_teacher(), fit(bank))
     distribution = policy.distribution(30 * UNSEEN)
     assert distribution.stddev.max() < 2 and distribution.log_prob(distribution.sample()).isfinite().all()
+
+
+@pytest.mark.parametrize(("wiggle", "offset"), [(0.1, 0.0), (0.0, 300.0)])
+def test_a_deterministic_teacher_still_gets_a_usable_likelihood(wiggle, offset):
+    model = GaussianFlow(4, 2)
+
+    def velocity(c, x, t):
+        mean, t = x + model.velocity(c, x, 0 * t), t[:, None, None]
+        return (mean + wiggle * (4 * mean).sin() * (t > 0.5) - x) / (1 - t)
+
+    teacher = analytic_teacher(model=model, velocity=velocity, offset=offset)
+    policy = distill(teacher, contexts(300), covariance="diagonal")
+    distribution = policy.distribution(UNSEEN)
+    for actor in (policy, TeacherPolicy(teacher)):
+        assert (distribution.log_prob(actor.act(UNSEEN)) + distribution.entropy()).median() > -30
+
+
+def test_rounds_do_not_write_into_an_earlier_result(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match="already exists"):
+        distill(analytic_teacher(), env=Drift, bank=tmp_path)

@@ -23,7 +23,7 @@ def banked(tmp_path_factory):
     return teacher, collect(teacher, contexts(600), tmp_path_factory.mktemp("bank"), recipe="paper")
 
 
-@pytest.mark.parametrize("covariance", ["diagonal", "full"])
+@pytest.mark.parametrize("covariance", ["diagonal", "full", "markov"])
 def test_it_recovers_the_analytic_teacher(banked, covariance):
     teacher, bank = banked
     unseen = 0.9 * contexts(100, seed=1)
@@ -35,8 +35,8 @@ def test_it_recovers_the_analytic_teacher(banked, covariance):
     np.testing.assert_allclose(
         distribution.stddev[..., ::2], torch.tensor([2.0, 0.5]) * spread[..., ::2], rtol=0.06
     )
-    if covariance == "full":
-        factor = distribution.gaussian.scale_tril
+    if covariance != "diagonal":
+        factor = distribution.gaussian.factor()
         np.testing.assert_allclose((factor @ factor.mT)[:, 0, 2], 0.95 * true[:, 0, 3], rtol=0.12)
 
 
@@ -132,6 +132,10 @@ class TestEitherRecipe:
         for index in indices:
             assert (chunks[..., index] == (index + 1) * (mean[..., index] > 0).numpy()).mean() > 0.93
         assert policy.log_prob(unseen, policy.act(unseen)).isfinite().all()
+
+    def test_a_single_coordinate(self, recipe):
+        policy = distill(analytic_teacher(ActionLayout(1, 1)), contexts(40), recipe=recipe)
+        assert policy.log_prob(contexts(5), policy.act(contexts(5))).abs().max() < 10
 
     def test_a_seed_fixes_the_policy(self, recipe):
         first, again, other = (

@@ -15,14 +15,12 @@ from gar_gym.readouts.correlations import ChainGrid
 def chain(free, seed, dtype=torch.float64, strength=0.7):
     torch.manual_seed(seed)
     grid, size = ChainGrid(free).to(dtype), int(free.sum())
-    steps, channels = grid.shape
-    shapes = (size,), (size,), (steps, channels, 2), (channels, channels)
-    loc, scale, memory, below = (torch.randn(shape, dtype=dtype) for shape in shapes)
-    return grid.gaussian(loc, scale.exp(), strength * memory, below)
+    loc, scale, raw = (torch.randn(count, dtype=dtype) for count in (size, size, grid.inputs))
+    return grid.gaussian(loc, scale.exp(), strength * raw)
 
 
 def dense(gaussian):
-    factor = gaussian.color(torch.eye(len(gaussian.loc), dtype=torch.float64)).T
+    factor = gaussian.factor().double()
     return MultivariateNormal(gaussian.loc, factor @ factor.T)
 
 
@@ -40,10 +38,8 @@ def test_the_chain_equals_its_dense_gaussian(steps, channels, share, seed):
 
 
 def test_memory_is_partial_correlation():
-    memory = torch.tensor([0.8, -0.5]).atanh().expand(6, 1, 2)
-    gaussian = ChainGrid(torch.ones(6, 1, dtype=torch.bool)).gaussian(
-        torch.zeros(6), torch.ones(6), memory, torch.zeros(1, 1)
-    )
+    raw = torch.tensor([0.8, -0.5] * 6 + [0]).atanh()
+    gaussian = ChainGrid(torch.ones(6, 1, dtype=torch.bool)).gaussian(torch.zeros(6), torch.ones(6), raw)
     covariance = dense(gaussian).covariance_matrix
     precision = covariance[2:5, 2:5].inverse()
     assert covariance[3, 4] == pytest.approx(0.8, abs=1e-5)

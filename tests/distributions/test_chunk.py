@@ -35,15 +35,10 @@ def build(
         gaussian, factor = DiagonalGaussian(loc, spread), spread.diag_embed()
     elif kind == "markov":
         grid = ChainGrid(coordinates.free).double()
-        steps, channels = grid.shape
-        memory, below = (
-            draw(steps, channels, 2) + raw.sum((-2, -1))[..., None, None, None],
-            draw(channels, channels),
-        )
         gaussian = grid.gaussian(
-            loc, spread, 0.5 * memory, 0.4 * below * raw.sum((-2, -1)).cos()[..., None, None]
+            loc, spread, 0.5 * draw(grid.inputs) + 0.3 * raw.sum((-2, -1))[..., None].sin()
         )
-        factor = gaussian.color(torch.eye(size).double().view(size, *[1] * len(batch), size)).movedim(0, -1)
+        factor = gaussian.factor()
     else:
         factor = raw.tril(-1) + spread.diag_embed()
         gaussian = FullGaussian(loc, factor)

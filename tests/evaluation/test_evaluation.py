@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -37,5 +39,7 @@ def test_a_killed_evaluation_resumes_and_another_is_refused(tmp_path):
     assert evaluate(policy, Drift, 12, num_envs=1, out=tmp_path) == whole
     with pytest.raises(ValueError, match="differs in: policies"):
         evaluate(TeacherPolicy(analytic_teacher(seed=1)), Drift, 12, out=tmp_path)
+    with pytest.raises(ValueError, match="differs in: environment"):
+        evaluate(policy, partial(Drift, dim=2), 12, out=tmp_path)
     assert log.read_bytes() == b"".join(lines)
     assert whole.success.estimate == np.mean([episode.success for episode in whole.episodes])

@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from gar_gym import ActionLayout, OneStepPolicy, TeacherPolicy, distill
-from tests.models import LAYOUT, QUICK, GaussianFlow, analytic_teacher, contexts
+from gar_gym import ActionLayout, FlowTeacher, OneStepPolicy, TeacherPolicy, distill
+from tests.models import LAYOUT, QUICK, SPACE, GaussianFlow, analytic_teacher, contexts
 
 OBSERVATIONS = contexts(4)
 NOISE = torch.randn(4, 6, 4, 2, generator=torch.Generator().manual_seed(0))
@@ -50,10 +50,12 @@ def test_padding_is_integrated_and_then_cut():
     ("projection", "axes", "arrange"),
     [
         (nn.Conv1d(5, 2, 1), None, lambda u: u.mT),
+        (nn.Sequential(nn.Mish(), nn.Conv1d(5, 2, 1)), None, lambda u: u.mT),
+        (nn.Identity(), None, lambda u: u.flatten(0, 1)),
         (nn.Identity(), "TBF", lambda u: u.transpose(0, 1)),
         (nn.Identity(), None, lambda u: torch.cat([torch.ones_like(u[:, :2]), u], dim=1)),
     ],
-    ids=["channels first", "tokens first", "extra tokens"],
+    ids=["channels first", "wrapped", "flattened", "tokens first", "extra tokens"],
 )
 def test_features_in_other_arrangements(projection, axes, arrange):
     model = GaussianFlow(4, 2)
@@ -188,3 +190,21 @@ def test_a_teacher_that_turns_nan_late_in_the_flow_is_caught():
     )
     with pytest.raises(ValueError, match="velocity returned NaN"):
         distill(teacher, contexts(30), progress=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_offset_network_is_frozen_too_even_if_scripted():
+    model = GaussianFlow(4, 2)
+    model.base = torch.jit.script(nn.BatchNorm1d(2))
+    OneStepPolicy(analytic_teacher(model=model, offset=lambda o: model.base(o[:, :2]))).act(OBSERVATIONS)
+    assert model.base.training and model.base.num_batches_tracked == 0
+
+
+def test_a_float64_buffer_does_not_set_the_models_type():
+    model = nn.ModuleDict({"flow": GaussianFlow(4, 2)})
+    model.register_buffer("statistics", torch.ones(2).double())
+    flow = model["flow"]
+    options = {"encode": flow.encode, "velocity": flow.velocity, "projection": flow.out, "num_steps": 5}
+    assert (
+        FlowTeacher(model, observation_space=SPACE, layout=LAYOUT, **options).placement()[1] is torch.float32
+    )

@@ -56,6 +56,14 @@ class ActionChunks(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return observation, float(rewards.sum()), terminated, truncated, info
 
 
+class _ChunkedMembers(SyncVectorEnv):
+    def __init__(self, plain: SyncVectorEnv, layout: ActionLayout, history: History | None) -> None:
+        members = [partial(chunk_env, member, layout, history) for member in plain.envs]
+        mode = "different" if plain.observation_mode == "different" else "same"
+        super().__init__(members, plain.copy, mode, plain.autoreset_mode)
+        self._plain = plain  # older Gymnasium closes the members when this is collected
+
+
 @overload
 def chunk_env(env: gym.Env, layout: ActionLayout, history: History | None = None) -> gym.Env: ...
 @overload
@@ -70,10 +78,8 @@ def chunk_env(
     """
     if isinstance(env, gym.Env):
         return ActionChunks(ObservationHistory(env, history) if history else env, layout)
-    if type(env) is SyncVectorEnv:
-        members = [partial(chunk_env, member, layout, history) for member in env.envs]
-        mode = "different" if env.observation_mode == "different" else "same"
-        return SyncVectorEnv(members, copy=env.copy, observation_mode=mode, autoreset_mode=env.autoreset_mode)
+    if type(env) in (SyncVectorEnv, _ChunkedMembers) and isinstance(env, SyncVectorEnv):
+        return _ChunkedMembers(env, layout, history)
     if isinstance(env, VectorEnv):
         raise ValueError(
             f"{type(env).__name__} cannot pause one member while the others finish their chunks, so leftover "
