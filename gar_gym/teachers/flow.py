@@ -184,7 +184,7 @@ class FlowTeacher:
             if not isinstance(tensor, Tensor):
                 if any(isinstance(part, Tensor) for part in getattr(tensor, "__dict__", {}).values()):
                     raise TypeError(
-                        f"encode must return tensors, or dicts or tuples of them; got {type(tensor).__name__}."
+                        f"encode must return tensors, or dicts of them, not {type(tensor).__name__}."
                     )
                 return tensor
             if tensor.ndim == 0 or len(tensor) != contexts:

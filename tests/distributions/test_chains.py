@@ -16,7 +16,8 @@ def chain(free, seed, dtype=torch.float64, strength=0.7):
     torch.manual_seed(seed)
     grid, size = ChainGrid(free).to(dtype), int(free.sum())
     loc, scale, raw = (torch.randn(count, dtype=dtype) for count in (size, size, grid.inputs))
-    return grid.gaussian(loc, scale.exp(), strength * raw)
+    raw[: 2 * grid.shape.numel()] *= strength  # the correlations in time
+    return grid.gaussian(loc, scale.exp(), raw)
 
 
 def dense(gaussian):
