@@ -11,6 +11,7 @@ class LeanModule(nn.Module):
     """Keeps its buffers, parameters and children in ``__dict__`` once they have been read.
 
     ``nn.Module`` finds them through ``__getattr__``, which costs about as much as a small tensor operation.
+    ``torch.func.functional_call`` swaps tensors behind this cache, so it does not work on these modules.
     """
 
     def __getattr__(self, name: str) -> Any:

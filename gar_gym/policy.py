@@ -45,6 +45,10 @@ class GARPolicy(Policy):
         """The teacher's own one-step prediction from the same fixed noise, without readouts."""
         return OneStepPolicy(self.teacher, self.readouts.noise)
 
+    def to(self, device: str | torch.device) -> GARPolicy:
+        self.readouts.to(device)
+        return super().to(device)
+
     def save(self, folder: str | Path) -> None:
         """Write the readouts, without the teacher, to a new or empty folder."""
         self.readouts.save(folder)

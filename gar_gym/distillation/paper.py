@@ -40,11 +40,15 @@ def regularized_covariance(samples: Float[Tensor, "contexts samples d"]) -> Floa
 def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[str, Tensor]:
     """Each context's sample mean, command frequencies and regularised covariance (or its diagonal)."""
     samples = shard.samples[:, : recipe.samples]
-    covariance = regularized_covariance(coordinates.motion(samples))
+
+    def target(motion: Tensor) -> Tensor:
+        covariance = regularized_covariance(motion)
+        return covariance.diagonal(dim1=1, dim2=2).clone() if recipe.covariance == "diagonal" else covariance
+
     return {
         "mean": samples.mean(1),
         "frequency": coordinates.is_on(shard.decoded()[:, : recipe.samples]).float().mean(1),
-        "covariance": covariance.diagonal(dim1=1, dim2=2) if recipe.covariance == "diagonal" else covariance,
+        "covariance": torch.cat([target(few) for few in coordinates.motion(samples).split(16)]),
     }
 
 
@@ -100,11 +104,8 @@ def train(
         return full_loss(factor @ factor.mT, target[rows])
 
     if coordinates.size:
-        full, pooled, unit = (
-            recipe.covariance != "diagonal",
-            features.mean(1),
-            torch.ones_like(network.spread),
-        )
+        full = recipe.covariance != "diagonal"
+        pooled, unit = features.mean(1), torch.ones_like(network.spread)
         spread = (target.diagonal(dim1=1, dim2=2) if full else target)[fitting].mean(0).sqrt()
         network.spread.copy_(spread)
         target /= spread.outer(spread) if full else spread.square()

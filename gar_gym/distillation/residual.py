@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 from gar_gym.distillation.bank import Shard
 from gar_gym.distillation.optimization import optimize
@@ -62,13 +63,10 @@ def luck(odd: Float[Tensor, "pairs d"], draws: Float[Tensor, "pairs noise"]) -> 
     for ours, theirs in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
         stride = len(odd) // (2 * _ROWS_FOR_SLOPE) + 1
         noise, result = draws[theirs][::stride], odd[theirs][::stride]
-        slope = torch.linalg.solve(
-            noise.T @ noise + torch.eye(noise.shape[1]).to(noise) * 10, noise.T @ result
-        )
-        guess = draws[ours] @ (slope / slope.norm(dim=0).clamp_min(1e-12))
-        explained = (guess * odd[ours]).sum(0).square() / (
-            guess.square().sum(0) * odd[ours].square().sum(0) + 1e-12
-        )
+        ridge = 10 * torch.eye(noise.shape[1]).to(noise)
+        slope = torch.linalg.solve(noise.T @ noise + ridge, noise.T @ result)
+        guess = draws[ours] @ functional.normalize(slope, dim=0)
+        explained = functional.cosine_similarity(guess, odd[ours], dim=0).square()
         excess[ours] = explained.clamp(max=0.95) * (guess.square() - 1)
     return excess
 
@@ -86,7 +84,7 @@ def _principal_inputs(network: ResidualNetwork, targets: Targets) -> Float[Tenso
     inputs = flat @ components
     size = inputs[:fitting].square().mean().sqrt().clamp_min(1e-6)
     network.components[:, :rank] = components / size
-    inputs = torch.nn.functional.pad(inputs / size, (0, len(network.input_limit) - rank))
+    inputs = functional.pad(inputs / size, (0, len(network.input_limit) - rank))
     network.input_limit.copy_(inputs[:fitting].abs().amax(0))
     return inputs.clamp(-network.input_limit, network.input_limit)
 
@@ -131,12 +129,8 @@ class _Loss:
         self.excess = torch.segment_reduce(excess, "mean", lengths=pairs) if coordinates.size else variance
 
     def __call__(self, pairs: Int[Tensor, " pairs"]) -> Tensor:
-        network, coordinates, columns, rows = (
-            self.network,
-            self.coordinates,
-            self.columns,
-            self.context[pairs],
-        )
+        network, coordinates, columns = self.network, self.coordinates, self.columns
+        rows = self.context[pairs]
         location, spread, correlations = network.heads(self.inputs[rows], self.base[rows])
         terms = []
         if coordinates.layout.commands:
@@ -172,12 +166,7 @@ def train(
         network.affine, targets.features, residual, targets.fitting, ~coordinates.constant, targets.tuning
     )
     loss = _Loss(network, coordinates, targets)
-    fitting, tuning = (
-        part.nonzero()[:, 0]
-        for part in (loss.context < len(targets.fitting), loss.context >= len(targets.fitting))
-    )
-    return {
-        "network": optimize(
-            network.mlp, loss, fitting, tuning, recipe.schedule, seed, "Fitting readouts", progress
-        )
-    }
+    is_fitting = loss.context < len(targets.fitting)
+    fitting, tuning = is_fitting.nonzero()[:, 0], (~is_fitting).nonzero()[:, 0]
+    report = optimize(network.mlp, loss, fitting, tuning, recipe.schedule, seed, "Fitting readouts", progress)
+    return {"network": report}

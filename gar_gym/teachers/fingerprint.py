@@ -38,7 +38,7 @@ def digest(tensors: Iterable[Tensor]) -> str:
 def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
     """What readouts depend on, as JSON. Its keys are worded for an error message."""
     model = teacher.model
-    path = next((name for name, module in model.named_modules() if module is teacher.projection), "")
+    path = next((name for name, module in model.named_modules() if module is teacher.tap.projection), "")
     fixed = [teacher.scale, teacher.offset] if isinstance(teacher.offset, Tensor) else [teacher.scale]
     layout = asdict(teacher.layout)
     return {
@@ -47,7 +47,7 @@ def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
         "normalisation (offset and decode functions)": _function_outputs(teacher),
         _RESPONSE: _response(teacher),
         "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
-        "feature_axes": teacher.feature_axes,
+        "feature_axes": teacher.tap.axes,
         "num_steps": teacher.num_steps,
         "noise_at": teacher.noise_at,
         "noise_dim": teacher.noise_shape[1],

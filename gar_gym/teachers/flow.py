@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from gar_gym.arrays import as_numbers
-from gar_gym.teachers.frozen import frozen, tapped
+from gar_gym.teachers.features import FeatureTap
+from gar_gym.teachers.frozen import frozen
 from gar_gym.teachers.observations import Batch, ObservationReader, batch_size, take, to_tensors
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
@@ -77,11 +78,7 @@ class FlowTeacher:
                 raise TypeError(f"{name} must be an instance of {kind.__name__}, got {type(value).__name__}.")
         if noise_at not in (0, 1):
             raise ValueError(f"noise_at must be 0 or 1, the time at which x is pure noise; got {noise_at!r}.")
-        layers = [module for module in projection.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
-        self.feature_axes = feature_axes or ("BFT" if layers and isinstance(layers[0], nn.Conv1d) else "BTF")
-        if sorted(self.feature_axes) != sorted("BTF"):
-            raise ValueError(f"feature_axes must be an order of B, T and F, got {feature_axes!r}.")
-        self.model, self.projection, self.layout = model, projection, layout
+        self.model, self.layout, self.tap = model, layout, FeatureTap(projection, feature_axes, layout)
         self.encode, self.velocity, self.decode = encode, velocity, decode
         self.num_steps, self.noise_at = whole_number("num_steps", num_steps), noise_at
         width = layout.dim if noise_dim is None else noise_dim
@@ -142,9 +139,8 @@ class FlowTeacher:
         with frozen(self._modules, device):
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
-            with tapped(self.projection) as inputs:
-                x = self._advance(condition, x, time, 1 - time, dtype)
-            return self._features(inputs, len(x)), self._executed(x, batch)
+            features, end = self.tap.during(lambda: self._advance(condition, x, time, 1 - time, dtype))
+            return features, self._executed(end, batch)
 
     def condition(self, batch: Batch) -> Any:
         """Encode a batch, to share between ``probe`` and ``sample``."""
@@ -211,11 +207,8 @@ class FlowTeacher:
         with frozen(self._modules, device):
             offset = torch.as_tensor(self.offset(to_tensors(batch, device, torch.float32)))
         size = batch_size(batch)
-        if offset.shape not in (
-            (size, layout.dim),
-            (size, layout.horizon, layout.dim),
-            (size, *layout.shape),
-        ):
+        steps = ((), (layout.horizon,), (layout.execute,))
+        if offset.shape not in [(size, *each, layout.dim) for each in steps]:
             raise ValueError(
                 f"offset returned shape {tuple(offset.shape)}; expected {(size, layout.dim)} or "
                 f"{(size, layout.horizon, layout.dim)}."
@@ -242,26 +235,6 @@ class FlowTeacher:
                 expected = (count, self.layout.horizon, dim)
                 raise ValueError(f"decode returned shape {tuple(x.shape)}; expected {expected}.")
         return _finite(x[:, :execute, :dim], "velocity" if self.decode is None else "velocity or decode")
-
-    def _features(self, inputs: list[Tensor], count: int) -> Tensor:
-        if not inputs:
-            raise ValueError(
-                f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
-                "module that velocity() calls last, as module(features) rather than through its weights."
-            )
-        features, horizon, execute = inputs[-1], self.layout.horizon, self.layout.execute
-        if features.ndim == 2 and len(features) == count:
-            return features.float()[:, None].expand(-1, execute, -1)
-        if features.ndim == 2 and len(features) == count * horizon:
-            return features.reshape(count, horizon, -1)[:, :execute].float()
-        if features.ndim == 3 and self.feature_axes != "BTF":
-            features = features.permute([self.feature_axes.index(axis) for axis in "BTF"])
-        if features.ndim != 3 or len(features) != count or features.shape[1] < horizon:
-            raise ValueError(
-                f"The projection's input has shape {tuple(inputs[-1].shape)}, which as {self.feature_axes} "
-                f"is not {count} rows of at least {horizon} tokens. Check projection and feature_axes."
-            )
-        return features.narrow(1, -horizon, execute).float()
 
     def _per_coordinate(self, name: str, value: Any) -> Float[Tensor, "execute dim"]:
         array, layout = as_numbers(value, name).astype(np.float32, order="C"), self.layout

@@ -5,11 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
@@ -46,18 +45,3 @@ def _set_mode(modules: list[nn.Module], training: bool) -> None:
             vars(module)["training"] = training
         else:  # TorchScript keeps its own
             module.training = training
-
-
-@contextmanager
-def tapped(module: nn.Module) -> Iterator[list[Tensor]]:
-    """Yield a list that receives the first input of each call of ``module``."""
-    inputs: list[Tensor] = []
-
-    def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs.append(args[0] if args else next(iter(kwargs.values())))
-
-    handle = module.register_forward_pre_hook(record, with_kwargs=True)
-    try:
-        yield inputs
-    finally:
-        handle.remove()

@@ -1,0 +1,56 @@
+"""Catching the features on their way into the final projection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from gar_wrappers.layout import ActionLayout
+
+
+class FeatureTap:
+    """Reads the input of ``projection``, whose Batch, Token and Feature axes are in the order ``axes``."""
+
+    def __init__(self, projection: nn.Module, axes: str | None, layout: ActionLayout) -> None:
+        layers = [module for module in projection.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
+        self.axes = axes or ("BFT" if layers and isinstance(layers[0], nn.Conv1d) else "BTF")
+        if sorted(self.axes) != sorted("BTF"):
+            raise ValueError(f"feature_axes must be an order of B, T and F, got {axes!r}.")
+        self.projection, self._layout = projection, layout
+
+    def during(self, step: Callable[[], Tensor]) -> tuple[Float[Tensor, "batch execute features"], Tensor]:
+        """Run ``step``, and return the executed positions' features and its result."""
+        inputs: list[Tensor] = []
+
+        def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            inputs.append(args[0] if args else next(iter(kwargs.values())))
+
+        handle = self.projection.register_forward_pre_hook(record, with_kwargs=True)
+        try:
+            result = step()
+        finally:
+            handle.remove()
+        if not inputs:
+            raise ValueError(
+                f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
+                "module that velocity() calls last, as module(features) rather than through its weights."
+            )
+        return self._arrange(inputs[-1], len(result)).float(), result
+
+    def _arrange(self, given: Tensor, count: int) -> Tensor:
+        features, horizon, execute = given, self._layout.horizon, self._layout.execute
+        if given.ndim == 2 and len(given) == count:
+            return given[:, None].expand(-1, execute, -1)
+        if given.ndim == 2 and len(given) == count * horizon:
+            features = given.reshape(count, horizon, -1)
+        elif given.ndim == 3 and self.axes != "BTF":
+            features = given.permute([self.axes.index(axis) for axis in "BTF"])
+        if features.ndim != 3 or len(features) != count or features.shape[1] < horizon:
+            raise ValueError(
+                f"The projection's input has shape {tuple(given.shape)}, which as {self.axes} is not "
+                f"{count} rows of at least {horizon} tokens. Check projection and feature_axes."
+            )
+        return features.narrow(1, -horizon, execute)
