@@ -207,3 +207,14 @@ def test_an_existing_empty_folder_is_filled_in_place(policy, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     policy.save(".")
     assert GARPolicy.load(".", policy.teacher).identity() == policy.identity()
+
+
+def test_moving_the_readouts_leaves_no_tensor_behind():
+    policy = distill(analytic_teacher(GRIPPER_LAYOUT), contexts(20))
+    policy.act(OBSERVATIONS)  # fills the modules' attribute caches
+    modules = list(policy.readouts.double().modules())
+    names = [(module, name) for module in modules for name in (*module._buffers, *module._parameters)]
+    tensors = [getattr(module, name) for module, name in names]
+    assert {each.dtype for each in tensors if each is not None and each.is_floating_point()} == {
+        torch.float64
+    }
