@@ -84,6 +84,7 @@ def _require_suitable(banks: list[Bank], recipe: Recipe) -> torch.Tensor:
                 f"The {recipe.name} recipe needs {recipe.samples} samples a context, and the bank at "
                 f"{bank.folder} has {has}. Collect that many, or fit with samples={has}."
             )
+    for bank in banks[1:]:
         same_pass = bank.probe_time == first.probe_time and torch.equal(next(bank.shards()).noise, noise)
         if differences(bank.teacher, first.teacher) or not same_pass:
             raise ValueError(

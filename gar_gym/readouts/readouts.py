@@ -42,7 +42,7 @@ class Readouts(LeanModule):
         network: str,
         features: int,
         covariance: str,
-        probe_time: float = 0.0,
+        probe_time: float,
     ) -> None:
         super().__init__()
         self.coordinates, self.teacher, self.probe_time = coordinates, teacher, probe_time
