@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from gar_gym.progress import progress_bar
 from gar_gym.teachers import Demonstrations
+from gar_wrappers.nests import map_leaves
 
 OPEN, CLOSED = -1.0, 1.0
 # Recording goes on after success, so that every frame before it has a whole chunk ahead.
@@ -21,7 +23,7 @@ CAN_BIN = np.array([0.155, 0.34])
 class Hand:
     """Steers a Panda's hand, pointing down. ``state`` is the newest observation."""
 
-    def __init__(self, state: np.ndarray, rng: np.random.Generator) -> None:
+    def __init__(self, state: Any, rng: np.random.Generator) -> None:
         self.state, self.rng = state, rng
         self.yaw = 0.0
         self._speed = rng.uniform(0.7, 1.1)
@@ -32,12 +34,16 @@ class Hand:
     def position(self) -> np.ndarray:
         return self.state[:3]
 
+    @property
+    def orientation(self) -> Rotation:
+        return Rotation.from_quat(self.state[3:7])
+
     def toward(self, target: np.ndarray, gripper: float) -> np.ndarray:
         self._wander = 0.85 * self._wander + self.rng.normal(0, [0.03] * 3 + [0.008] * 3)
         move = self._gain * (target - self.position)
         move *= self._speed / max(np.linalg.norm(move), self._speed)
         wanted = Rotation.from_euler("xz", [np.pi, self.yaw])
-        turn = (wanted * Rotation.from_quat(self.state[3:7]).inv()).as_rotvec().clip(-0.25, 0.25)
+        turn = (wanted * self.orientation.inv()).as_rotvec().clip(-0.25, 0.25)
         return np.append((np.concatenate([move, turn]) + self._wander).clip(-1, 1), gripper)
 
     def reach(self, target: Callable[[], np.ndarray], within: float, gripper: float) -> Iterator[np.ndarray]:
@@ -75,21 +81,27 @@ def pick_place_can(hand: Hand) -> Iterator[np.ndarray]:
 
 
 def record(task: str, script: Callable[[Hand], Iterator[np.ndarray]], episodes: int) -> Demonstrations:
-    """Run ``script`` until it has succeeded ``episodes`` times."""
     env = gym.make("gar_wrappers:gar/Robosuite-v0", task=task, horizon=250, terminate_on_success=False)
+    return Demonstrations.from_episodes(successes(task, env, Hand, script, episodes))
+
+
+def successes(
+    name: str, env: gym.Env, kind: type[Hand], script: Callable[[Any], Iterator[np.ndarray]], episodes: int
+) -> list[tuple[Any, np.ndarray]]:
+    """Run ``script`` until it has succeeded ``episodes`` times, and close ``env``."""
     rng, kept = np.random.default_rng(0), []
-    with env, progress_bar(f"Recording {task}", episodes) as advance:
+    with env, progress_bar(f"Recording {name}", episodes) as advance:
         while len(kept) < episodes:
-            hand = Hand(env.reset(seed=int(rng.integers(2**63)))[0], rng)
-            states, actions, successes = [], [], 0
+            hand = kind(env.reset(seed=int(rng.integers(2**63)))[0], rng)
+            states, actions, succeeded = [], [], 0
             for action in script(hand):
                 states.append(hand.state)
                 actions.append(action)
                 hand.state, _, _, truncated, info = env.step(action)
-                successes += info["is_success"]
-                if truncated or successes > STEPS_AFTER_SUCCESS:
+                succeeded += info["is_success"]
+                if truncated or succeeded > STEPS_AFTER_SUCCESS:
                     break
-            if successes > STEPS_AFTER_SUCCESS:
-                kept.append((np.array(states), np.array(actions)))
+            if succeeded > STEPS_AFTER_SUCCESS:
+                kept.append((map_leaves(lambda *parts: np.stack(parts), *states), np.array(actions)))
                 advance(1)
-    return Demonstrations.from_episodes(kept)
+    return kept

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gar_gym.datasets import read_demonstrations as read_demonstrations
     from gar_gym.distillation import Bank as Bank
     from gar_gym.distillation import collect as collect
     from gar_gym.distillation import distill as distill
@@ -31,6 +32,7 @@ _HOMES = {
     "distill": "gar_gym.distillation",
     "evaluate": "gar_gym.evaluation",
     "fit": "gar_gym.distillation",
+    "read_demonstrations": "gar_gym.datasets",
 }
 __all__ = list(_HOMES)
 

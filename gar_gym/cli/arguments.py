@@ -51,12 +51,14 @@ class Demo(Run):
 class Collect(WithTeacher):
     """Sample a teacher at some observations, into a bank. Run it again to resume."""
 
-    observations: str
-    """A .npy or .npz file, a Diffusion Policy .zarr folder, or module:function or file.py:function."""
+    observations: tuple[str, ...]
+    """HDF5 files, LeRobot datasets or folders of them; or one .npy, .npz, .zarr or module:function."""
     out: Path
     """The bank's folder."""
     recipe: str = "default"
     """default or paper."""
+    selection: str | None = None
+    """The paper's contexts: libero, robocasa or robocasa-24k. By default, from all episodes."""
     contexts: int | None = None
     """The most fitting contexts; by default the recipe's."""
     samples: int | None = None
@@ -87,22 +89,26 @@ class Fit(Run):
 class Evaluate(WithTeacher):
     """Run policies on the same starts, for success and latency. With --out, run it again to resume."""
 
-    env: str
+    env: str | None = None
     """A Gymnasium id, or module:function or file.py:function."""
+    suite: tuple[str, ...] = ()
+    """In place of --env: libero_10, libero_10/3, robocasa, robocasa/atomic_seen, robocasa/OpenDrawer, ..."""
     env_kwargs: str = "{}"
-    """Its arguments, as JSON."""
+    """The environments' arguments, as JSON."""
     policy: tuple[str, ...] = ("teacher",)
     """Each is teacher, one-step, a policy's folder, FOLDER:mean-only or FOLDER:one-step."""
-    episodes: int = 100
-    """Episodes for each policy."""
+    episodes: int | None = None
+    """Episodes for each policy: by default 100, or 50 of each task of a suite."""
     num_envs: int = 8
     """Environments that share each call of a policy."""
     parallel: Flag = False
-    """Give each environment its own process."""
+    """Give each environment its own process, as a suite's always have."""
     deterministic: Flag = False
     """Execute the mode instead of a sample."""
     out: Path | None = None
     """A folder for results.json and a record of every episode."""
+    videos: Flag = False
+    """Film every episode, into that folder."""
 
 
 @dataclass

@@ -11,7 +11,7 @@ from gar_gym import storage
 from gar_gym.cli import loading
 from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info
 from gar_gym.distillation import Bank, collect, fit
-from gar_gym.evaluation import compare
+from gar_gym.evaluation import compare, suite
 from gar_gym.evaluation.results import RESULTS, read_results, summarize, write_results
 from gar_gym.readouts import Readouts
 from gar_gym.teachers import FlowTransformer
@@ -37,7 +37,8 @@ def _collect(arguments: Collect) -> dict[str, Any]:
     teacher = loading.load_teacher(arguments.teacher, arguments.device)
     observations, episodes = loading.load_observations(arguments.observations, teacher)
     options = {
-        name: getattr(arguments, name) for name in ("recipe", "contexts", "samples", "seed", "batch_size")
+        name: getattr(arguments, name)
+        for name in ("recipe", "selection", "contexts", "samples", "seed", "batch_size")
     }
     collect(teacher, observations, arguments.out, episodes=episodes, **options)
     return describe(arguments.out)
@@ -54,19 +55,34 @@ def _fit(arguments: Fit) -> dict[str, Any]:
 @run.register
 def _evaluate(arguments: Evaluate) -> dict[str, Any]:
     out = arguments.out
-    if out and (out / RESULTS).exists():
+    if bool(arguments.env) == bool(arguments.suite):
+        raise ValueError("Give either --env or --suite.")
+    if not arguments.policy:
+        raise ValueError("--policy needs at least one policy.")
+    # A result with crashes is not final: the same command tries those episodes again.
+    if (
+        out
+        and (out / RESULTS).exists()
+        and not any(row.get("crashes") for row in read_results(out)["policies"].values())
+    ):
         storage.require_vacant(out)
+    env_options = loading.load_env_options(arguments.env_kwargs)
+    if arguments.videos:
+        env_options["render_mode"] = "rgb_array"
+    tasks = suite(*arguments.suite, **env_options)
+    make_env = loading.load_env(arguments.env, env_options) if arguments.env else tasks[0].make_env
     teacher = loading.load_teacher(arguments.teacher, arguments.device)
     policies = {name: loading.load_policy(name, teacher) for name in arguments.policy}
-    if not policies:
-        raise ValueError("--policy needs at least one policy.")
-    make_env = loading.load_env(arguments.env, arguments.env_kwargs)
-    options = {name: getattr(arguments, name) for name in ("seed", "num_envs", "parallel", "deterministic")}
-    evaluations = compare(policies, make_env, arguments.episodes, out=out, **options)
+    options = {name: getattr(arguments, name) for name in ("seed", "num_envs", "deterministic", "videos")}
+    episodes = (50 if tasks else 100) if arguments.episodes is None else arguments.episodes
+    evaluations = compare(
+        policies, tasks or make_env, episodes, out=out, parallel=arguments.parallel or bool(tasks), **options
+    )
+    ran = next(iter(evaluations.values())).episodes[0].task  # a task whose simulator is known to work
     results = {
         "teacher": arguments.teacher,
-        "environment": arguments.env,
-        **summarize(policies, evaluations, make_env),
+        "environment": arguments.env or " ".join(arguments.suite),
+        **summarize(policies, evaluations, next((t.make_env for t in tasks if t.name == ran), make_env)),
     }
     if out is None:
         return {"kind": "results", **results}

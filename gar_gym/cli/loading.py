@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -17,9 +17,10 @@ import numpy as np
 import torch
 
 from gar_gym.acting import Policy
+from gar_gym.datasets.discovery import HDF5_SUFFIXES, read_demonstrations
 from gar_gym.policy import GARPolicy, OneStepPolicy, TeacherPolicy
-from gar_gym.rollouts.loop import MakeEnv
 from gar_gym.teachers import FlowTeacher, FlowTransformer, read_zarr
+from gar_wrappers.recorder import MakeEnv
 
 _run_file = cache(runpy.run_path)
 
@@ -62,16 +63,20 @@ def load_teacher(name: str, device: str | None) -> FlowTeacher:
     return teacher.to(load_device(device)) if device else teacher
 
 
-def load_observations(name: str, teacher: FlowTeacher) -> tuple[Any, Any]:
+def load_observations(names: Sequence[str], teacher: FlowTeacher) -> tuple[Any, Any]:
     """The observations, and each one's episode if a ``.npz`` file has an array ``episodes``."""
-    path, space = Path(name), teacher.observation_space
-    keys = list(space) if isinstance(space, gym.spaces.Dict) else None
-    if names_function(name):
-        return load_function(name)(), None
+    space = teacher.observation_space
+    if len(names) != 1:
+        return read_demonstrations(*names, space=space), None
+    path, keys = Path(names[0]), list(space) if isinstance(space, gym.spaces.Dict) else None
+    if names_function(names[0]) and not path.exists():
+        return load_function(names[0])(), None
     if not path.exists():
         raise FileNotFoundError(f"No observations at {path}.")
-    if path.is_dir():
+    if (path / "meta/episode_ends").is_dir() or path.suffix == ".zarr":
         return read_zarr(path, keys or "state"), None
+    if path.is_dir() or path.suffix.lower() in HDF5_SUFFIXES:
+        return read_demonstrations(path, space=space), None
     try:
         loaded = np.load(path, mmap_mode="r")
         if isinstance(loaded, np.ndarray):
@@ -88,11 +93,14 @@ def load_observations(name: str, teacher: FlowTeacher) -> tuple[Any, Any]:
     return arrays.get("observations", next(iter(arrays.values()))), episodes
 
 
-def load_env(name: str, kwargs: str) -> MakeEnv:
+def load_env_options(text: str) -> dict[str, Any]:
     try:
-        options = dict(json.loads(kwargs))
+        return dict(json.loads(text))
     except (TypeError, ValueError) as error:
         raise ValueError(f'--env-kwargs must be a JSON object such as {{"task": "Lift"}}: {error}') from error
+
+
+def load_env(name: str, options: dict[str, Any]) -> MakeEnv:
     return partial(load_function(name), **options) if names_function(name) else partial(_make, name, options)
 
 

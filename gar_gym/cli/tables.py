@@ -41,7 +41,39 @@ def scores(title: str, policies: Mapping[str, Mapping[str, Any]]) -> Table:
         ]
         for name, row in policies.items()
     ]
-    return table(f"{title}: {first['episodes']} episodes each, with 95% intervals", headers, rows)
+    return table(
+        f"{title}: {first['episodes'] + first.get('crashes', 0)} episodes each, with 95% intervals",
+        headers,
+        rows,
+    )
+
+
+def suite_tables(policies: Mapping[str, Mapping[str, Any]]) -> list[Table]:
+    """Success by task and by group, differences from the first policy, and every crash."""
+
+    def cell(part: Mapping[str, Any]) -> str:
+        return interval(part["success"], ".1f", 100) + (
+            f" ({part['crashes']} crashed)" if part["crashes"] else ""
+        )
+
+    (first_name, first), tables = next(iter(policies.items())), []
+    for kind in ("task", "group"):
+        if names := first.get(f"{kind}s"):
+            rows = [[name, *(cell(row[f"{kind}s"][name]) for row in policies.values())] for name in names]
+            tables.append(table(f"Success % by {kind}", [kind, *policies], rows))
+    if gains := [
+        [name, interval(row["difference"], "+.1f")] for name, row in policies.items() if row.get("difference")
+    ]:
+        tables.append(table("Paired by start", ["policy", f"success minus {first_name}, points"], gains))
+    if crashes := [
+        [name, crash["task"] or "", str(crash["index"]), crash["cause"]]
+        for name, row in policies.items()
+        for crash in row.get("crashed", ())
+    ]:
+        tables.append(
+            table("Crashed, and left out of every figure", ["policy", "task", "episode", "cause"], crashes)
+        )
+    return tables
 
 
 def errors(title: str, readouts: Mapping[str, Mapping[str, Any]]) -> Table:
@@ -69,7 +101,7 @@ def describe(result: Mapping[str, Any]) -> list[Table]:
     facts, tables = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2)), []
     for key, value in result.items():
         if key == "policies" and isinstance(value, Mapping):
-            tables.append(scores("Closed loop", value))
+            tables += [scores("Closed loop", value), *suite_tables(value)]
         elif key == "held_out" and value:
             tables.append(errors(f"{value['contexts']} held-out contexts", {result["covariance"]: value}))
             for name, text in _diagnosis(value).items():

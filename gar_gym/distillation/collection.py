@@ -16,12 +16,12 @@ from gar_gym import storage
 from gar_gym.distillation.bank import Bank, Shard, by_name, shard_path
 from gar_gym.distillation.contexts import Split, select_contexts
 from gar_gym.distillation.recipes import Recipe, resolve
+from gar_gym.distillation.selections import Selection, require_one_choice, selected_rows
 from gar_gym.distillation.sources import Source
 from gar_gym.progress import progress_bar
 from gar_gym.teachers.fingerprint import differences, fingerprint
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_wrappers.layout import whole_number
-from gar_wrappers.nests import leaves
 
 _SHARD_CONTEXTS, _SHARD_FLOATS = 256, 4_000_000
 _CONTEXTS_IN_MEMORY = 64
@@ -36,6 +36,7 @@ def collect(
     *,
     recipe: str | Recipe = "default",
     episodes: Any = None,
+    selection: str | Selection | None = None,
     contexts: int | None = None,
     samples: int | None = None,
     seed: int = 0,
@@ -47,6 +48,7 @@ def collect(
     Args:
         observations: An array ``[N, ...]``, a dict of them, or a dataset. Only a few are read at a time.
         episodes: Each observation's demonstration, so that none supplies both fitting and held-out contexts.
+        selection: Take the paper's contexts, ``"libero"`` or ``"robocasa"``, from ``read_demonstrations``.
         contexts, samples: Override the recipe's.
         batch_size: The most chunks in one call of ``velocity``. By default 256, or 4,096 on a GPU.
     """
@@ -54,13 +56,12 @@ def collect(
     recipe, out = resolve(recipe, contexts=contexts, samples=samples), Path(out)
     source = Source(teacher, observations, episodes)
     collector = _Collector(teacher, source, recipe, whole_number("seed", seed, minimum=0), batch_size)
-    rows = select_contexts(
-        source.size,
-        source.episodes,
-        recipe.context_limits,
-        recipe.network == "paper",
-        _stream(seed, _SELECTION),
-    )
+    if selection is None:
+        margins, rng = recipe.network == "paper", _stream(seed, _SELECTION)
+        rows = select_contexts(source.size, source.episodes, recipe.context_limits, margins, rng)
+    else:
+        require_one_choice(selection, contexts)
+        rows = selected_rows(selection, observations)
     counts = {split: len(rows[split]) for split in Split}
     draws, chunk_floats = recipe.samples_for(counts), teacher.layout.horizon * teacher.layout.dim
     sizes = {s: min(max(_SHARD_FLOATS // (draws[s] * chunk_floats), 1), _SHARD_CONTEXTS) for s in Split}
@@ -108,8 +109,8 @@ def _check(source: Source, rows: np.ndarray, progress: bool) -> str:
     hasher = hashlib.sha256(rows.astype(np.int64).tobytes())
     with progress_bar("Checking observations", len(rows), progress) as advance:
         for group in _groups(rows, _CONTEXTS_IN_MEMORY):
-            for part in leaves(source.read(group)):
-                hasher.update(repr(part).encode() if isinstance(part, list) else part.tobytes())
+            for part in source.sketch(group):
+                hasher.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
             advance(len(group))
     return hasher.hexdigest()
 

@@ -27,6 +27,11 @@ def interior_frames(length: int, count: int) -> Int[np.ndarray, " count"]:
     return _FIRST_FRAME + np.arange(1, count + 1) * (length - _MARGINS) // (count + 1)
 
 
+def shortest_for(count: int) -> int:
+    """The fewest frames in which that many interior ones all differ."""
+    return _MARGINS + 1 + count
+
+
 def select_contexts(
     size: int,
     episodes: Int[np.ndarray, " size"] | None,
@@ -53,7 +58,7 @@ def select_contexts(
 def _spread(episodes: list[np.ndarray], budget: int, margins: bool) -> Int[np.ndarray, " chosen"]:
     """At most ``budget`` rows, shared equally between the episodes and evenly spaced within each."""
     lengths = np.array([len(rows) for rows in episodes], dtype=np.int64)
-    room = (lengths - _MARGINS - 1).clip(min=0)
+    room = (lengths - shortest_for(0)).clip(min=0)
     interior = margins and room.sum() >= budget  # otherwise the margins would waste scarce frames
     counts = _equal_shares(room if interior else lengths, budget)
     chosen = [

@@ -13,12 +13,14 @@ from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.collection import collect
 from gar_gym.distillation.fitting import fit
 from gar_gym.distillation.recipes import Recipe, resolve
+from gar_gym.distillation.selections import Selection, require_one_choice
 from gar_gym.distillation.visits import Visits
 from gar_gym.policy import GARPolicy, TeacherPolicy
-from gar_gym.rollouts.loop import MakeEnv, require_factory
+from gar_gym.rollouts.loop import require_factory
 from gar_gym.storage import require_vacant
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_wrappers.layout import whole_number
+from gar_wrappers.recorder import MakeEnv
 
 # The share of the sample budget for the first contexts, when rounds follow.
 _FIRST_SHARE = 0.35
@@ -33,6 +35,7 @@ def distill(
     recipe: str | Recipe = "default",
     covariance: str | None = None,
     episodes: Any = None,
+    selection: str | Selection | None = None,
     env: MakeEnv | None = None,
     contexts: int | None = None,
     samples: int | None = None,
@@ -50,6 +53,7 @@ def distill(
         recipe: ``"default"``, ``"paper"``, or a ``Recipe``.
         covariance, contexts, samples: Override the recipe's.
         episodes: Each observation's demonstration, so that tuning contexts come from other ones.
+        selection: Take the paper's contexts, ``"libero"`` or ``"robocasa"``, from ``read_demonstrations``.
         env: Makes a plain environment. The student is rolled out in it, and fitted again with the states that
             it reached: as many in all as ``contexts``, from twice as many simulator steps.
         bank: A folder in which to keep the teacher's samples. The same call then resumes or reuses them.
@@ -62,7 +66,9 @@ def distill(
     seed = whole_number("seed", seed, minimum=0)
     if observations is None and env is None:
         raise ValueError("There are no contexts: pass observations, env=make_env, or both.")
-    if env is not None:
+    if env is None:
+        require_one_choice(selection, contexts)
+    else:
         require_factory(env)
         if recipe.budget is None:
             raise ValueError(
@@ -73,10 +79,11 @@ def distill(
         TeacherPolicy(teacher).wrap(env()).close()  # a wrong environment fails before any sampling
     with TemporaryDirectory(prefix="gar-") as scratch:
         run = _Run(teacher, recipe, seed, Path(bank or scratch), batch_size, progress)
+        given = {"observations": observations, "episodes": episodes, "selection": selection}
         if env is None:
-            run.add(observations, episodes, recipe, seed, run.folder)
+            run.add(recipe, seed, run.folder, **given)
         else:
-            run.rounds(observations, episodes, env, num_envs)
+            run.rounds(given, env, num_envs)
         return run.student(recipe)
 
 
@@ -91,11 +98,9 @@ class _Run:
     banks: list[Bank] = field(default_factory=list)
     teacher_samples: int = 0
 
-    def add(self, observations: Any, episodes: Any, recipe: Recipe, seed: int, folder: Path) -> None:
+    def add(self, recipe: Recipe, seed: int, folder: Path, **contexts: Any) -> None:
         options: dict[str, Any] = {"seed": seed, "batch_size": self.batch_size, "progress": self.progress}
-        self.banks.append(
-            collect(self.teacher, observations, folder, recipe=recipe, episodes=episodes, **options)
-        )
+        self.banks.append(collect(self.teacher, out=folder, recipe=recipe, **contexts, **options))
         self.teacher_samples += self.banks[-1].teacher_samples
 
     def student(self, recipe: Recipe) -> GARPolicy:
@@ -105,16 +110,14 @@ class _Run:
         readouts.summary["teacher_samples"] = self.teacher_samples
         return GARPolicy(self.teacher, readouts, self.seed)
 
-    def rounds(self, observations: Any, episodes: Any, env: MakeEnv, num_envs: int) -> None:
+    def rounds(self, given: dict[str, Any], env: MakeEnv, num_envs: int) -> None:
         """Round 0 takes the given observations, or the teacher's states. The rest take the student's."""
         recipe, contexts = self.recipe, max(self.recipe.contexts // self.recipe.rounds, 1)
         brief = replace(recipe, schedule=replace(recipe.schedule, max_updates=_UPDATES_BETWEEN_ROUNDS))
         for number in range(recipe.rounds + 1):
             folder = self.folder / f"round-{number}"
-            if number == 0 and observations is not None:
-                self.add(
-                    observations, episodes, self._within_budget(number, recipe.contexts), self.seed, folder
-                )
+            if number == 0 and given["observations"] is not None:
+                self.add(self._within_budget(number, recipe.contexts), self.seed, folder, **given)
                 continue
             policy = self.student(brief) if number else TeacherPolicy(self.teacher)
             # Not the seed itself: users evaluate with that, on starts that must be new.
@@ -122,9 +125,8 @@ class _Run:
             with TemporaryDirectory(prefix="gar-") as spool:
                 visits = Visits(policy, env, contexts, Path(spool), seed, num_envs, self.progress)
                 self.teacher_samples += 0 if number else visits.decisions
-                self.add(
-                    visits.observations, visits.episodes, self._within_budget(number, contexts), seed, folder
-                )
+                share = self._within_budget(number, contexts)
+                self.add(share, seed, folder, observations=visits.observations, episodes=visits.episodes)
 
     def _within_budget(self, number: int, contexts: int) -> Recipe:
         share = 1 / (self.recipe.rounds + 1 - number) if number else _FIRST_SHARE

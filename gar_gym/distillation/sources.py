@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from gar_gym.datasets import Recordings
 from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.observations import Batch, join
 from gar_wrappers.history import stack_frames
@@ -34,7 +35,7 @@ class Source:
         if episodes is None:
             episodes = getattr(observations, "episode_ids", None)
         self.episodes: Int[np.ndarray, " rows"] | None = None if episodes is None else self._codes(episodes)
-        self._earlier = self._earlier_rows() if self._needs_stacking() else None
+        self._previous = self._previous_rows() if self._needs_stacking() else None
 
     def read(self, rows: Int[np.ndarray, " rows"]) -> Batch:
         """The contexts at ``rows``, checked."""
@@ -47,10 +48,20 @@ class Source:
                 raise kind(f"Row {row} of the observations: {error}") from error
         return join(contexts)
 
+    def sketch(self, rows: Int[np.ndarray, " rows"]) -> list[Any]:
+        """Parts that tell these contexts from others. Videos are too slow to decode for that alone."""
+        if isinstance(self._observations, Recordings):
+            return [part for row in rows.tolist() for part in self._observations.sketch(row)]
+        return list(leaves(self.read(rows)))
+
     def _context(self, row: int) -> Any:
-        if self._earlier is None:
+        history = self._teacher.history
+        if self._previous is None or history is None:
             return self._item(row)
-        frames = [self._teacher.frame_reader.read_one(self._item(int(each))) for each in self._earlier[row]]
+        back = [row]
+        for _ in range(history.lags[0]):
+            back.append(int(self._previous[back[-1]]))
+        frames = [self._teacher.frame_reader.read_one(self._item(back[lag])) for lag in history.lags]
         return stack_frames([map_leaves(lambda part: part[0], frame) for frame in frames])
 
     def _item(self, row: int) -> Any:
@@ -93,13 +104,13 @@ class Source:
             )
         return one_frame
 
-    def _earlier_rows(self) -> Int[np.ndarray, "rows frames"]:
-        assert self._teacher.history is not None and self.episodes is not None
-        lags = np.array(self._teacher.history.lags)
-        earlier = np.empty((self.size, len(lags)), dtype=np.int64)
+    def _previous_rows(self) -> Int[np.ndarray, " rows"]:
+        """The row before each in its episode; an episode's first row stands for itself."""
+        assert self.episodes is not None
+        previous = np.arange(self.size)
         for rows in rows_by_episode(self.episodes):
-            earlier[rows] = rows[(np.arange(len(rows))[:, None] - lags).clip(min=0)]
-        return earlier
+            previous[rows[1:]] = rows[:-1]
+        return previous
 
 
 def rows_by_episode(episodes: Int[np.ndarray, " rows"]) -> list[Int[np.ndarray, " length"]]:

@@ -12,8 +12,8 @@ from gar_gym.acting import Policy
 from gar_gym.distillation.sources import Source
 from gar_gym.progress import progress_bar
 from gar_gym.rollouts import rollout
-from gar_gym.rollouts.loop import MakeEnv
 from gar_wrappers.nests import map_leaves
+from gar_wrappers.recorder import MakeEnv
 
 # Neighbouring steps are nearly the same context, so simulator time buys more as further episodes.
 STEPS_PER_CONTEXT = 2
@@ -40,7 +40,9 @@ class Visits:
         # Started episodes run to their end: cutting them off would lose the long ones, the failures.
         indices = takewhile(lambda index: index < _MIN_EPISODES or len(self.episodes) < contexts, count())
         with progress_bar("Visiting states", contexts, progress) as advance:
-            for episode in rollout(policy, make_env, indices, seed=seed, num_envs=num_envs, record=True):
+            # Never a benchmark's official starts, on which the student will be judged.
+            options: dict[str, Any] = {"num_envs": num_envs, "record": True, "official_starts": False}
+            for episode in rollout(policy, make_env, indices, seed=seed, **options):
                 source = Source(teacher, episode.observations, np.zeros(episode.steps, dtype=int))
                 rows = np.arange(
                     episode.index % min(STEPS_PER_CONTEXT, episode.steps), episode.steps, STEPS_PER_CONTEXT

@@ -1,58 +1,30 @@
-"""Running policies on the same starts, with a record that survives interruption."""
+"""Running policies on the same starts, through crashes and interruptions."""
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gar_gym import storage
 from gar_gym.acting import Policy
-from gar_gym.evaluation.intervals import Interval, mean_interval, success_rate
+from gar_gym.evaluation.episode_log import EpisodeLog
+from gar_gym.evaluation.scores import Evaluation
 from gar_gym.progress import progress_bar
-from gar_gym.rollouts import Episode, rollout
-from gar_gym.rollouts.loop import MakeEnv, require_factory
+from gar_gym.rollouts.loop import WorkerDiedError, require_factory, run_queues
 from gar_wrappers.layout import whole_number
+from gar_wrappers.names import file_name
+from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start
+from gar_wrappers.suites import Task
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    """One policy's episodes, in index order."""
-
-    episodes: list[Episode]
-
-    @property
-    def success(self) -> Interval | None:
-        """The success rate, from 0 to 1; None if the environment never sets ``info["is_success"]``."""
-        if all(episode.success is None for episode in self.episodes):
-            return None
-        return success_rate([bool(episode.success) for episode in self.episodes])
-
-    @property
-    def total_reward(self) -> Interval:
-        return mean_interval([episode.total_reward for episode in self.episodes])
-
-    @property
-    def best_reward(self) -> Interval:
-        """The mean over episodes of the best reward of any step."""
-        return mean_interval([episode.best_reward for episode in self.episodes])
-
-    def summary(self) -> dict[str, Any]:
-        """The episode count and each measure, as JSON."""
-        measures = {
-            "success": self.success,
-            "total_reward": self.total_reward,
-            "best_reward": self.best_reward,
-        }
-        return {"episodes": len(self.episodes), **{k: v and v._asdict() for k, v in measures.items()}}
+ATTEMPTS = 3
 
 
 def compare(
     policies: Mapping[str, Policy],
-    make_env: MakeEnv,
+    make_env: MakeEnv | Sequence[Task],
     episodes: int = 100,
     *,
     seed: int = 0,
@@ -60,15 +32,27 @@ def compare(
     parallel: bool = False,
     deterministic: bool = False,
     out: str | Path | None = None,
+    videos: bool = False,
     progress: bool = True,
 ) -> dict[str, Evaluation]:
-    """Evaluate each named policy on the same starts. See ``rollout`` for the options.
+    """Evaluate each named policy on the same starts. See ``rollout`` for the other options.
 
-    With ``out``, each episode is written to that folder as it ends, and the same call again resumes,
-    or extends it to more episodes.
+    An episode whose simulator raises an error, or whose process dies, gets three attempts, and is then
+    reported as a crash.
+
+    Args:
+        make_env: Returns a plain environment; or a suite, which is a list of ``Task``.
+        episodes: How many of each task.
+        out: A folder to which each episode is written as it ends. The same call again resumes, or extends
+            it to more episodes.
+        videos: Film each episode, into ``out/videos``.
     """
-    require_factory(make_env)
-    episodes, log = whole_number("episodes", episodes), None
+    tasks, groups = _tasks(make_env)
+    starts = [Start(task, number) for task in tasks for number in range(whole_number("episodes", episodes))]
+    width = min(whole_number("num_envs", num_envs), len(starts))
+    slots, log = {start: place % width for place, start in enumerate(starts)}, None
+    if videos and out is None:
+        raise ValueError("Videos need an output folder.")
     if out is not None:
         settings = {
             "policies": {name: policy.identity() for name, policy in policies.items()},
@@ -76,63 +60,87 @@ def compare(
             "seed": seed,
             "deterministic": deterministic,
         }
-        log = _EpisodeLog(Path(out), settings)
+        log = EpisodeLog(Path(out), settings)
+        if videos:
+            log.open()
+
+    def run(name: str, chosen: Collection[Start]) -> Iterator[Episode]:
+        queues = [iter([start for start in chosen if slots[start] == slot]) for slot in range(width)]
+        folder = Path(out, "videos", file_name(name)) if out and videos else None
+        recording = Recording(report_crashes=True, videos=folder)
+        return run_queues(policies[name], tasks, queues, recording, seed, parallel, deterministic, True)
+
     results = {}
-    for name, policy in policies.items():
-        done = log.read(name) if log else {}
-        remaining = [index for index in range(episodes) if index not in done]
-        with progress_bar(f"Running {name}", episodes, progress) as advance:
-            advance(episodes - len(remaining))
-            for episode in rollout(
-                policy,
-                make_env,
-                remaining,
-                seed=seed,
-                num_envs=num_envs,
-                parallel=parallel,
-                deterministic=deterministic,
-            ):
-                done[episode.index] = episode
+    for name in policies:
+        done = log.finished(name) if log else {}
+        remaining = [start for start in starts if start not in done]
+        with progress_bar(f"Running {name}", len(starts), progress) as advance:
+            advance(len(starts) - len(remaining))
+            for episode in _with_retries(partial(run, name), remaining):
+                done[episode.start] = episode
                 if log:
                     log.append(name, episode)
                 advance(1)
-        results[name] = Evaluation([done[index] for index in range(episodes)])
+        finished, crashes = (
+            [done[s] for s in starts if bool(done[s].crash) == kind] for kind in (False, True)
+        )
+        if not finished:
+            raise ValueError(
+                f"The simulator crashed in every episode of {name}. The first: {crashes[0].crash}"
+            )
+        results[name] = Evaluation(finished, crashes, groups)
     return results
 
 
-def evaluate(policy: Policy, make_env: MakeEnv, episodes: int = 100, **options: Any) -> Evaluation:
+def evaluate(
+    policy: Policy, make_env: MakeEnv | Sequence[Task], episodes: int = 100, **options: Any
+) -> Evaluation:
     """``compare``, for one policy."""
     return compare({"policy": policy}, make_env, episodes, **options)["policy"]
 
 
-def _describe(make_env: MakeEnv) -> str:
-    """The factory with its arguments, and what it makes."""
-    env = make_env()
-    env.close()
-    made = f"{env} {env.spec.kwargs} {env.spec.max_episode_steps}" if env.spec else str(env)
-    return re.sub(r" at 0x\w+", "", f"{make_env!r}: {made}")
+def _with_retries(
+    run: Callable[[Collection[Start]], Iterator[Episode]], starts: list[Start]
+) -> Iterator[Episode]:
+    waiting, suspects, attempts = dict.fromkeys(starts), set[Start](), Counter[Start]()
+
+    def settle(episode: Episode) -> Iterator[Episode]:
+        attempts[episode.start] += 1
+        if not episode.crash or attempts[episode.start] == ATTEMPTS:
+            del waiting[episode.start]
+            yield episode
+
+    while waiting:
+        # A dead worker takes the others' episodes with it. Only running each alone shows which is to blame.
+        alone = [start for start in waiting if start in suspects][:1]
+        try:
+            for episode in run(alone or list(waiting)):
+                yield from settle(episode)
+        except WorkerDiedError as error:
+            suspects.update(error.running)
+            if len(error.running) == 1:
+                yield from settle(Episode.crashed(error.running[0], str(error)))
 
 
-class _EpisodeLog:
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        storage.require_resumable(folder, "evaluation", settings)
-        self._folder, self._settings, self._path = folder, settings, folder / "episodes.jsonl"
+def _tasks(make_env: MakeEnv | Sequence[Task]) -> tuple[dict[Any, MakeEnv], dict[str, str]]:
+    """Each task's environment, and its group."""
+    if not isinstance(make_env, list | tuple):
+        require_factory(make_env)
+        return {None: make_env}, {}  # type: ignore[dict-item]
+    if not make_env or not all(isinstance(task, Task) for task in make_env):
+        raise TypeError(f"A suite is a non-empty list of Task, got {make_env!r:.200}")
+    if len({task.name for task in make_env}) < len(make_env):
+        raise ValueError("Each task of a suite needs its own name.")
+    for task in make_env:
+        require_factory(task.make_env)
+    return {task.name: task.make_env for task in make_env}, {task.name: task.group for task in make_env}
 
-    def read(self, name: str) -> dict[int, Episode]:
-        if not self._path.exists():
-            return {}
-        with self._path.open("r+b") as file:
-            whole_lines = file.read().rpartition(b"\n")
-            file.truncate(len(whole_lines[0] + whole_lines[1]))  # a kill can leave half a line
-        with storage.reading(self._path):
-            records = [json.loads(line) for line in whole_lines[0].splitlines()]
-            return {record["index"]: Episode(**record) for record in records if record.pop("policy") == name}
 
-    def append(self, name: str, episode: Episode) -> None:
-        if not self._path.exists():
-            storage.start_or_resume(self._folder, "evaluation", self._settings)
-        fields = {
-            key: value for key, value in asdict(episode).items() if key not in ("observations", "actions")
-        }
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"policy": name, **fields}) + "\n")
+def _describe(make_env: MakeEnv | Sequence[Task]) -> str:
+    """The factory with its arguments, and what it makes. A suite's many environments are not built."""
+    text = repr(make_env)
+    if callable(make_env):
+        env = make_env()
+        env.close()
+        text += f": {env} {env.spec.kwargs} {env.spec.max_episode_steps}" if env.spec else f": {env}"
+    return re.sub(r" at 0x\w+", "", text)

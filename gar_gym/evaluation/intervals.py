@@ -17,17 +17,22 @@ class Interval(NamedTuple):
     high: float
 
 
-def success_rate(outcomes: Sequence[bool]) -> Interval:
-    """The fraction of successes, with Wilson's interval."""
-    test = stats.binomtest(int(np.sum(outcomes)), len(outcomes))
-    low, high = test.proportion_ci(method="wilson")
-    return Interval(float(test.statistic), float(low), float(high))
+def success_rate(*tasks: Sequence[bool]) -> Interval:
+    """The fraction of successes, averaged over tasks, with Wilson's interval.
+
+    Over several tasks that is a little wide; but unlike a bootstrap's, it never shrinks to a point.
+    """
+    rate = float(np.mean([np.mean(outcomes) for outcomes in tasks]))
+    trials = round(len(tasks) * stats.hmean([len(outcomes) for outcomes in tasks]))
+    low, high = stats.binomtest(round(rate * trials), trials).proportion_ci(method="wilson")
+    return Interval(rate, min(float(low), rate), max(float(high), rate))
 
 
-def mean_interval(values: Sequence[float], seed: int = 0) -> Interval:
-    """The mean, with a percentile bootstrap interval."""
-    array = np.asarray(values, dtype=float)
-    return _percentiles(array.mean(), _resampled_means(array, np.random.default_rng(seed)))
+def mean_interval(*tasks: Sequence[float], seed: int = 0) -> Interval:
+    """The mean, averaged over tasks, with a percentile bootstrap interval from resampling within each."""
+    arrays, rng = [np.asarray(values, dtype=float) for values in tasks], np.random.default_rng(seed)
+    resamples = np.mean([_resampled_means(array, rng) for array in arrays], axis=0)
+    return _percentiles(np.mean([array.mean() for array in arrays]), resamples)
 
 
 def success_difference(

@@ -1,6 +1,6 @@
 """The one loop that runs any policy in any environment."""
 
 from gar_gym.rollouts.loop import rollout
-from gar_gym.rollouts.recorder import Episode
+from gar_wrappers.recorder import Episode
 
 __all__ = ["Episode", "rollout"]

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gar_gym.arrays import as_numbers
+from gar_wrappers.extras import import_extra
 from gar_wrappers.nests import leaves, map_leaves
 
 
@@ -69,10 +70,7 @@ def read_zarr(path: str | Path, observation: str | Sequence[str] = "state") -> D
 
     One ``observation`` name gives array observations, a list gives dicts. Images stay on disk until read.
     """
-    try:
-        import zarr
-    except ModuleNotFoundError as error:
-        raise ImportError("Reading zarr files needs gar-gym's `zarr` extra (pip install zarr).") from error
+    zarr = import_extra("zarr", "zarr", "Reading zarr files")
     if not Path(path).is_dir():
         raise FileNotFoundError(f"No zarr folder at {path}.")
     root: Any = zarr.open_group(str(path), mode="r")

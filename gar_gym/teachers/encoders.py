@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import torch
 from jaxtyping import Float, Shaped
@@ -13,6 +15,19 @@ from torch import Tensor, nn
 def is_image(shape: Sequence[int]) -> bool:
     """Whether one frame of this shape is a channels-last picture."""
     return len(shape) == 3 and shape[2] in (1, 3) and min(shape[:2]) >= 16
+
+
+WORD_BUCKETS = 128
+
+
+def word_counts(texts: Sequence[str]) -> Float[Tensor, "texts buckets"]:
+    """How often each word, and each pair of neighbouring words, occurs; hashed, so with no vocabulary."""
+    counts = {text: torch.zeros(WORD_BUCKETS) for text in texts}
+    for text, row in counts.items():
+        words = text.lower().split()
+        for term in (*words, *map(" ".join, pairwise(words))):
+            row[zlib.crc32(term.encode()) % WORD_BUCKETS] += 1
+    return torch.stack([counts[text] for text in texts])
 
 
 class _Standardized(nn.Module):
@@ -53,6 +68,19 @@ class _Vector(nn.Module):
         return self.standardize(self.rows(frames))
 
 
+class _Words(nn.Module):
+    """A few numbers for a text, so that its many buckets do not drown the state."""
+
+    size = 8
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Linear(WORD_BUCKETS, self.size)
+
+    def forward(self, counts: Float[Tensor, "frames buckets"]) -> Float[Tensor, "frames size"]:
+        return self.embed(counts.to(self.embed.weight))
+
+
 class _Image(nn.Module):
     """Convolutions, then the expected position of each channel's activation (a spatial softmax)."""
 
@@ -80,20 +108,31 @@ class _Image(nn.Module):
 
 
 class ObservationEncoder(nn.Module):
-    """Named arrays, each ``[batch, (frames,) ...]``, to one vector ``[batch, width]``."""
+    """Named arrays, each ``[batch, (frames,) ...]``, to one vector ``[batch, width]``.
+
+    The keys in ``texts`` hold ``word_counts``, which have no history.
+    """
 
     def __init__(
-        self, shapes: Mapping[str, Sequence[int]], angles: Sequence[int], frames: int, hidden: int, width: int
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        texts: Sequence[str],
+        angles: Sequence[int],
+        frames: int,
+        hidden: int,
+        width: int,
     ) -> None:
         super().__init__()
-        self.shapes = shapes
+        self.shapes, self.texts = shapes, texts
         self._parts = [
             _Image(shape[2]) if is_image(shape) else _Vector(shape, angles if key == "state" else ())
             for key, shape in shapes.items()
         ]
+        self._words = [_Words() for _ in texts]
+        self.words = nn.ModuleList(self._words)
         self.parts = nn.ModuleList(self._parts)
         self.mix = nn.Sequential(
-            nn.Linear(frames * sum(part.size for part in self._parts), hidden),
+            nn.Linear(frames * sum(part.size for part in self._parts) + len(texts) * _Words.size, hidden),
             nn.GELU(),
             nn.Linear(hidden, hidden),
             nn.GELU(),
@@ -110,4 +149,5 @@ class ObservationEncoder(nn.Module):
             part(observations[key].reshape(-1, *shape)).reshape(len(observations[key]), -1)
             for (key, shape), part in zip(self.shapes.items(), self._parts, strict=True)
         ]
+        codes += [words(observations[key]) for key, words in zip(self.texts, self._words, strict=True)]
         return self.mix(torch.cat(codes, dim=1))

@@ -12,6 +12,7 @@ from torch import Tensor
 from gar_gym.arrays import as_numbers
 from gar_gym.progress import progress_bar
 from gar_gym.teachers.demonstrations import Demonstrations
+from gar_gym.teachers.encoders import word_counts
 from gar_gym.teachers.transformer import FlowTransformer, TransformerConfig
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
@@ -37,7 +38,7 @@ def train_flow_transformer(
 ) -> FlowTransformer:
     """Minimise ``|v(c, (1 - t) noise + t chunk, t) - (chunk - noise)|²`` over the demonstrations' chunks.
 
-    Observations are vectors or channels-last images, bare or in a flat dict, and are held in memory.
+    Observations are vectors, channels-last images or text, bare or in a flat dict, and are held in memory.
     The *state* is the bare observation, or its ``"state"`` key.
 
     Args:
@@ -51,7 +52,9 @@ def train_flow_transformer(
     """
     given = demonstrations.observations
     keyed = isinstance(given, Mapping)
-    frames = {key: _frames(part, key) for key, part in (given if keyed else {"state": given}).items()}
+    named = given if keyed else {"state": given}
+    words = {key: word_counts(part) for key, part in named.items() if keyed and isinstance(part[0], str)}
+    frames = {key: _frames(part, key) for key, part in named.items() if key not in words}
     actions = torch.from_numpy(demonstrations.actions)
     if actions.shape[1] != layout.dim:
         raise ValueError(
@@ -67,7 +70,7 @@ def train_flow_transformer(
 
     shapes = {key: list(part.shape[1:]) for key, part in frames.items()}
     config = TransformerConfig(
-        shapes, keyed, layout, history, list(relative_to), list(angles), width, depth, num_steps
+        shapes, keyed, layout, history, list(relative_to), list(angles), width, depth, num_steps, list(words)
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -98,6 +101,7 @@ def train_flow_transformer(
             noise = torch.randn(batch_size, *chunks.shape[1:], generator=generator).to(device)
             t = torch.rand(batch_size, generator=generator).to(device)
             inputs, target = {key: part[seen[rows]] for key, part in frames.items()}, chunks[rows]
+            inputs |= {key: part[rows] for key, part in words.items()}
             if state_noise:
                 # Mostly small shifts keep it precise; a few large ones teach it to find its way back.
                 size = state_noise * torch.rand(batch_size, 1, 1, generator=generator) ** 3

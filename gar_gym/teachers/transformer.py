@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym import storage
-from gar_gym.teachers.encoders import ObservationEncoder
+from gar_gym.teachers.encoders import ObservationEncoder, word_counts
 from gar_gym.teachers.flow import FlowTeacher
 from gar_wrappers import ActionLayout, History
+from gar_wrappers.simulator import instruction_space
 
 
 @dataclass(frozen=True)
 class TransformerConfig:
     """What fixes a ``FlowTransformer``'s shape. See ``train_flow_transformer`` for the fields.
 
-    ``shapes`` gives one frame of each observation key. If not ``keyed``, observations are bare arrays,
-    known here as ``"state"``.
+    ``shapes`` gives one frame of each observation key but the ``texts``. If not ``keyed``, observations are
+    bare arrays, known here as ``"state"``.
     """
 
     shapes: dict[str, list[int]]
@@ -37,6 +38,7 @@ class TransformerConfig:
     width: int
     depth: int
     num_steps: int
+    texts: list[str] = field(default_factory=list)
 
 
 class _Block(nn.Module):
@@ -76,7 +78,9 @@ class FlowTransformer(nn.Module):
             raise ValueError(f"width must be a multiple of {_Block.HEADS}, the number of heads; got {width}.")
         frames = config.history.frames if config.history else 1
         self.position = nn.Parameter(0.5 * torch.randn(layout.horizon, width))
-        self.encoder = ObservationEncoder(config.shapes, config.angles, frames, 4 * width, width)
+        self.encoder = ObservationEncoder(
+            config.shapes, config.texts, config.angles, frames, 4 * width, width
+        )
         self.time = nn.Sequential(nn.Linear(1, width), nn.GELU(), nn.Linear(width, width))
         self.embed = nn.Linear(layout.dim, width)
         self.blocks = nn.ModuleList(_Block(width) for _ in range(config.depth))
@@ -85,8 +89,9 @@ class FlowTransformer(nn.Module):
         self.register_buffer("action_scale", torch.ones(layout.dim))
         self.register_buffer("action_offset", torch.zeros(layout.dim))
 
-    def encode(self, observations: Tensor | Mapping[str, Tensor]) -> Float[Tensor, "batch width"]:
-        return self.encoder(_named(observations))
+    def encode(self, observations: Tensor | Mapping[str, Any]) -> Float[Tensor, "batch width"]:
+        named = _named(observations)
+        return self.encoder({**named, **{key: word_counts(named[key]) for key in self.config.texts}})
 
     def velocity(
         self,
@@ -110,13 +115,14 @@ class FlowTransformer(nn.Module):
         """This model as a teacher. It takes images in the range that it was trained on."""
         config = self.config
         boxes = {key: spaces.Box(-np.inf, np.inf, tuple(shape)) for key, shape in config.shapes.items()}
+        texts = {key: instruction_space() for key in config.texts}
         return FlowTeacher(
             self,
             encode=self.encode,
             velocity=self.velocity,
             projection=self.out,
             num_steps=config.num_steps,
-            observation_space=spaces.Dict(dict(boxes)) if config.keyed else boxes["state"],
+            observation_space=spaces.Dict({**boxes, **texts}) if config.keyed else boxes["state"],
             layout=config.layout,
             scale=self.action_scale,
             offset=self.offset if config.relative_to else self.action_offset,
@@ -143,5 +149,5 @@ class FlowTransformer(nn.Module):
         return model.eval()
 
 
-def _named(observations: Tensor | Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def _named(observations: Tensor | Mapping[str, Any]) -> Mapping[str, Any]:
     return {"state": observations} if isinstance(observations, Tensor) else observations

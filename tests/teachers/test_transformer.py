@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 import zarr
+from PIL import Image
 
 from gar_gym import ActionLayout, History, TeacherPolicy
-from gar_gym.teachers import Demonstrations, FlowTransformer, read_zarr, train_flow_transformer
+from gar_gym.teachers import Demonstrations, FlowTransformer, center_crop, read_zarr, train_flow_transformer
 
 
 @pytest.fixture
@@ -53,3 +54,31 @@ def test_bad_demonstrations_are_named(replay, tmp_path):
     chunk.unlink()
     with pytest.raises(ValueError, match="data/state .* lacks 1 of its 1 chunk"):
         read_zarr(replay)
+
+
+def test_it_follows_an_instruction_and_saves_that(tmp_path):
+    episodes = [
+        ({"state": np.zeros((8, 1)), "instruction": np.array([text] * 8)}, np.full((8, 1), value))
+        for text, value in (("left then right", -1.0), ("right then left", 1.0))
+    ]
+    demonstrations = Demonstrations.from_episodes(episodes)
+    train_flow_transformer(
+        demonstrations, ActionLayout(2, 1), updates=150, width=16, depth=1, history=History(2)
+    ).save(tmp_path)
+    policy = TeacherPolicy(FlowTransformer.load(tmp_path).teacher())
+    chunks = policy.act(
+        {"state": np.zeros((2, 2, 1)), "instruction": ["Left then right", "right then left"]}, True
+    )
+    np.testing.assert_allclose(chunks.mean((1, 2)), [-1, 1], atol=0.2)
+
+
+@pytest.mark.parametrize("size", [(256, 256), (50, 37)])
+def test_the_crop_is_pillows(size):
+    images = np.random.default_rng(0).integers(256, size=(2, 1, *size, 3), dtype=np.uint8)
+    rows, columns = (int(0.95 * side) for side in size)
+    top, left = (size[0] - rows) // 2, (size[1] - columns) // 2
+    kept = Image.fromarray(images[1, 0]).crop((left, top, left + columns, top + rows))
+    errors = center_crop(torch.from_numpy(images), 0.95)[1, 0].numpy() - np.int16(
+        kept.resize(size[::-1], Image.BILINEAR)
+    )
+    assert np.abs(errors).max() <= 1 and np.abs(errors).mean() < 0.02

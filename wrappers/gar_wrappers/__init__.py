@@ -18,3 +18,5 @@ __all__ = [
 
 gym.register("gar/Planar-v0", "gar_wrappers.planar:PlanarEnv", max_episode_steps=110)
 gym.register("gar/Robosuite-v0", "gar_wrappers.robosuite:RobosuiteEnv")
+gym.register("gar/Libero-v0", "gar_wrappers.libero:LiberoEnv")
+gym.register("gar/RoboCasa-v0", "gar_wrappers.robocasa:RoboCasaEnv")

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from gar_wrappers.drawing import announce_step
 from gar_wrappers.history import History, ObservationHistory
 from gar_wrappers.layout import ActionLayout
 
@@ -44,6 +45,7 @@ class ActionChunks(gym.Wrapper, gym.utils.RecordConstructorArgs):
             raise ValueError("The chunk contains NaN or infinity; none of it was executed.")
         rewards, successes, steps = np.zeros(len(chunk)), [], 0
         for single in chunk.clip(self._single.low, self._single.high).astype(self._single.dtype):
+            announce_step(self.env, len(chunk) - steps - 1, len(chunk))
             observation, rewards[steps], terminated, truncated, info = self.env.step(single)
             steps += 1
             if "is_success" in info:

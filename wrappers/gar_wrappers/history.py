@@ -70,7 +70,7 @@ class ObservationHistory(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def __init__(self, env: gym.Env, history: History) -> None:
         gym.utils.RecordConstructorArgs.__init__(self, history=history)
         super().__init__(env)
-        self.observation_space = history.stack_space(env.observation_space)
+        self.history, self.observation_space = history, history.stack_space(env.observation_space)
         self._buffer = FrameBuffer(history)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:

@@ -1,0 +1,177 @@
+"""LeRobot datasets, versions 2 and 3, without LeRobot."""
+
+from __future__ import annotations
+
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image
+
+from gar_gym.datasets.recordings import Cached, Trajectory, reading
+from gar_gym.datasets.video import VideoFrames
+from gar_wrappers import robocasa
+from gar_wrappers.extras import import_extra
+
+# Where each part of an action starts in RoboCasa's datasets, if they come without their modality.json.
+_ROBOCASA_STARTS = {
+    "base_motion": 0,
+    "control_mode": 4,
+    "end_effector_position": 5,
+    "end_effector_rotation": 8,
+    "gripper_close": 11,
+}
+
+
+def observation_key(feature: str, is_image: bool, is_libero: bool = False) -> str:
+    """Our key for one of LeRobot's features: ``observation.images.top`` is ``top_image``."""
+    key = feature.removeprefix("observation.").removeprefix("images.")
+    if is_libero and key == "image2":
+        return "wrist_image"
+    return f"{key}_image" if is_image and "image" not in key else key
+
+
+def read_lerobot(root: Path, cached: Cached) -> list[Trajectory]:
+    dataset = _Dataset(root, cached)
+    with reading(f"The LeRobot dataset {root}"):
+        episodes: list[Trajectory] = [_Episode(dataset, record) for record in dataset.episodes()]
+    if not episodes:
+        raise ValueError(f"The LeRobot dataset {root} has no episodes.")
+    return episodes
+
+
+class _Dataset:
+    def __init__(self, root: Path, cached: Cached) -> None:
+        self.root, self.cached = root, cached
+        with reading(root / "meta/info.json"):
+            self.info = json.loads((root / "meta/info.json").read_bytes())
+            self.features, version = self.info["features"], self.info["codebase_version"]
+        if not version.startswith(("v2.", "v3.")):
+            raise ValueError(f"{root} is a LeRobot dataset of version {version}; versions 2 and 3 are read.")
+        self.file_per_episode = version.startswith("v2.")
+        with reading(f"The LeRobot dataset {root}"):
+            self._name_columns()
+            self.instructions = self._instructions()
+            self.action_order = self._robocasa_order() if self.is_robocasa else slice(None)
+
+    def episodes(self) -> list[dict[str, Any]]:
+        if self.file_per_episode:
+            records = _json_lines(self.root / "meta/episodes.jsonl")
+        else:
+            records = []
+            for table in map(_parquet, self.root.glob("meta/episodes/chunk-*/file-*.parquet")):
+                names = [name for name in table.schema_arrow.names if not name.startswith("stats/")]
+                records += table.read(names).to_pylist()
+        if len(records) != self.info["total_episodes"]:
+            raise ValueError(f"it lists {len(records)} of its {self.info['total_episodes']} episodes")
+        return sorted(records, key=lambda record: record["episode_index"])
+
+    def _name_columns(self) -> None:
+        self.action = "action" if "action" in self.features else "actions"
+        pictures = [name for name, feature in self.features.items() if feature["dtype"] in ("video", "image")]
+        arrays = [name for name in self.features if name.startswith("observation.") or name == "state"]
+        width = self.features[self.action]["shape"][0]
+        self.is_robocasa = width == 12 and any(name.endswith(robocasa.CAMERAS) for name in pictures)
+        self.columns = {
+            observation_key(n, n in pictures, is_libero=width == 7): n for n in (*arrays, *pictures)
+        }
+        self.images = [key for key, name in self.columns.items() if name in pictures]
+        self.keys = [*self.columns, "instruction"]
+
+    def _instructions(self) -> dict[int, str]:
+        if self.file_per_episode:
+            return {row["task_index"]: row["task"] for row in _json_lines(self.root / "meta/tasks.jsonl")}
+        columns = _parquet(self.root / "meta/tasks.parquet").read().to_pydict()
+        texts = columns.get("task") or columns["__index_level_0__"]  # pandas' name for a nameless index
+        return dict(zip(columns["task_index"], texts, strict=True))
+
+    def _robocasa_order(self) -> Any:
+        starts, path = _ROBOCASA_STARTS, self.root / "meta/modality.json"
+        if path.exists():
+            starts = {name: part["start"] for name, part in json.loads(path.read_bytes())["action"].items()}
+        return np.concatenate([starts[name] + np.arange(size) for name, size in robocasa.ACTION.items()])
+
+
+class _Episode(Trajectory):
+    def __init__(self, dataset: _Dataset, record: dict[str, Any]) -> None:
+        self._dataset, self._record, self._cached = dataset, record, dataset.cached
+        self.name, self.length = f"episode {record['episode_index']} of {dataset.root}", record["length"]
+        # RoboCasa keeps a dataset for each task, whose instruction varies with the scene.
+        self.task = str(dataset.root) if dataset.is_robocasa else record["tasks"][0]
+        self.keys, self.images = dataset.keys, dataset.images
+
+    def read(self, key: str, frame: int) -> Any:
+        if key == "instruction":
+            return self._dataset.instructions[self._cell("task_index", frame)]
+        column = self._dataset.columns[key]
+        if self._is_video(column):
+            start = self._record.get(f"videos/{column}/from_timestamp", 0.0)
+            return self._video(column).at(start + frame / self._dataset.info["fps"])
+        value = self._cell(column, frame)
+        if key in self.images:
+            return np.array(Image.open(io.BytesIO(value["bytes"])).convert("RGB"))
+        return np.atleast_1d(value)
+
+    def actions(self) -> np.ndarray:
+        rows = [self._cell(self._dataset.action, frame) for frame in range(self.length)]
+        return np.reshape(rows, (self.length, -1))[:, self._dataset.action_order]
+
+    def open_images(self) -> None:
+        for column in filter(self._is_video, self._dataset.columns.values()):
+            self._video(column)
+
+    def _is_video(self, column: str) -> bool:
+        return self._dataset.features[column]["dtype"] == "video"
+
+    def _video(self, column: str) -> VideoFrames:
+        return self._cached(
+            VideoFrames, self._path("video_path", f"videos/{column}", column), self._dataset.info["fps"]
+        )
+
+    def _path(self, template: str, prefix: str, column: str = "") -> Path:
+        info, number = self._dataset.info, self._record["episode_index"]
+        return self._dataset.root / info[template].format(
+            episode_index=number,
+            episode_chunk=number // info["chunks_size"],
+            video_key=column,
+            chunk_index=self._record.get(f"{prefix}/chunk_index"),
+            file_index=self._record.get(f"{prefix}/file_index"),
+        )
+
+    def _cell(self, column: str, frame: int) -> Any:
+        path = self._path("data_path", "data")
+        table = self._cached(_Table, path)
+        first, count = table.episodes.get(self._record["episode_index"], (0, 0))
+        if count != self.length:
+            raise ValueError(f"{path} holds {count} of its {self.length} frames")
+        group = int(np.searchsorted(table.group_starts, first + frame, side="right")) - 1
+        return self._cached(_block, table, group, column)[first + frame - table.group_starts[group]].as_py()
+
+
+class _Table:
+    """A data file, with each episode's first row and number of rows."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = _parquet(path)
+        numbers = self.file.read(["episode_index"])[0].to_numpy()
+        found = np.unique(numbers, return_index=True, return_counts=True)
+        self.episodes = {
+            int(number): (int(first), int(count)) for number, first, count in zip(*found, strict=True)
+        }
+        sizes = [self.file.metadata.row_group(group).num_rows for group in range(self.file.num_row_groups)]
+        self.group_starts: Int[np.ndarray, " groups"] = np.cumsum([0, *sizes[:-1]])
+
+
+def _block(table: _Table, group: int, column: str) -> Any:
+    return table.file.read_row_group(group, [column])[0]
+
+
+def _parquet(path: Path) -> Any:
+    return import_extra("pyarrow.parquet", "datasets", "Reading LeRobot datasets").ParquetFile(path)
+
+
+def _json_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]

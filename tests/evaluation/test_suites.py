@@ -1,0 +1,103 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import gymnasium as gym
+import pytest
+import torch
+from rich.console import Console
+
+from gar_gym import ActionLayout, TeacherPolicy, evaluate
+from gar_gym.cli import tables
+from gar_gym.evaluation import Task, compare
+from gar_gym.evaluation.results import summarize
+from gar_gym.teachers.transformer import FlowTransformer, TransformerConfig
+from tests.faulty import Fragile
+from tests.models import Drift, analytic_teacher
+
+POLICY = TeacherPolicy(analytic_teacher())
+SUITE = [Task("[a]", Drift, "x"), Task("b", Drift, "x"), Task("c/é", Drift, "y")]
+
+
+def test_tasks_have_their_own_starts_whatever_else_runs():
+    whole, part = evaluate(POLICY, SUITE, 20), evaluate(POLICY, SUITE[2:], 20, num_envs=3)
+    lengths = whole.outcomes(lambda episode: episode.steps)
+    assert lengths["c/é"] == [episode.steps for episode in part.episodes] != lengths["b"]
+    rates = [each.success.estimate for each in whole.by_task().values()]
+    assert whole.by_group()["x"].success.estimate == pytest.approx((rates[0] + rates[1]) / 2)
+    assert whole.success.estimate == pytest.approx(sum(rates) / 3)
+
+
+@pytest.mark.parametrize("fault", ["step", "reset", "die"])
+def test_a_passing_crash_is_retried_and_a_lasting_one_reported(fault, tmp_path):
+    options = {"num_envs": 2, "parallel": fault == "die"}
+    healthy = evaluate(POLICY, [Task("a", partial(Fragile, fault, {}, tmp_path))], 5)
+    tasks = [Task("a", partial(Fragile, fault, {1: 1, 2: 3}, tmp_path))]
+    result = evaluate(POLICY, tasks, 5, out=tmp_path / "out", **options)
+    assert [(episode.index, episode.success) for episode in result.crashes] == [(2, None)]
+    assert ("died" if fault == "die" else "RuntimeError: broken") in result.crashes[0].crash
+    assert [(e.index, e.steps) for e in result.episodes] == [
+        (e.index, e.steps) for e in healthy.episodes if e.index != 2
+    ]
+    assert result.success.estimate == sum(episode.success for episode in result.episodes) / 4
+    again = evaluate(POLICY, tasks, 5, out=tmp_path / "out", **options)
+    assert not again.crashes and again.success == healthy.success
+    assert len((tmp_path / "out/episodes.jsonl").read_text().splitlines()) == 5
+
+
+def test_tables_name_tasks_groups_and_crashes(tmp_path):
+    tasks = [*SUITE, Task("fragile", partial(Fragile, "step", {0: 99, 1: 99}, tmp_path), "z")]
+    policies = {"first": POLICY, "second": POLICY}
+    results = summarize(policies, compare(policies, tasks, 2), Drift)
+    console = Console(markup=False, width=120)
+    with console.capture() as captured:
+        console.print(*tables.describe(json.loads(json.dumps(results, allow_nan=False))))
+    for text in ("[a]", "c/é", "n/a (2 crashed)", "RuntimeError: broken", "+0.0 [+0.0, +0.0]"):
+        assert text in captured.get()
+    with pytest.raises(ValueError, match="crashed in every episode .*broken"):
+        evaluate(POLICY, tasks[-1:], 2)
+
+
+def test_videos_are_named_safely_and_need_pictures(tmp_path):
+    teacher = analytic_teacher(
+        observation_space=gym.spaces.Box(-4, 4, (2,)), encode=lambda o: 0 * o[:, [0, 1, 1]]
+    )
+    make_env = partial(gym.make, "gar_wrappers:gar/Planar-v0", max_episode_steps=3)
+    tasks = [Task("../up", partial(make_env, render_mode="rgb_array"))]
+    compare({"runs/policy:mean-only": TeacherPolicy(teacher)}, tasks, 2, out=tmp_path / "out", videos=True)
+    assert sorted(path.name for path in tmp_path.glob("out/videos/runs-*/up-*/*")) == ["0.mp4", "1.mp4"]
+    with pytest.raises(ValueError, match="render_mode"):
+        evaluate(TeacherPolicy(teacher), make_env, 1, out=tmp_path / "other", videos=True)
+
+
+def test_a_killed_command_resumes_to_the_very_same_episodes(tmp_path):
+    torch.manual_seed(0)
+    config = TransformerConfig({"state": [3]}, False, ActionLayout(3, 2), None, [], [], 36, 1, 2)
+    FlowTransformer(config).save(tmp_path / "teacher")
+    code = "import sys; from gar_gym.cli import main; sys.exit(main())"
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "evaluate",
+        "--teacher",
+        tmp_path / "teacher",
+        "--env",
+        "tests.faulty:Slow",
+    ]
+    command += ["--episodes", "60", "--num-envs", "7", "--out"]
+    log = tmp_path / "killed/episodes.jsonl"
+    with subprocess.Popen([*command, log.parent]) as process:
+        while process.poll() is None and (not log.exists() or log.read_text().count("\n") < 20):
+            time.sleep(0.005)
+        os.kill(process.pid, signal.SIGKILL)
+    assert log.read_text().count("\n") < 60
+    for name in ("killed", "whole"):
+        subprocess.run([*command, tmp_path / name], check=True)
+    assert sorted(log.read_text().splitlines()) == sorted(
+        (tmp_path / "whole/episodes.jsonl").read_text().splitlines()
+    )

@@ -1,0 +1,177 @@
+"""Recording an episode at the simulator's rate, beneath history and chunking."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from gar_wrappers.names import file_name
+from gar_wrappers.nests import map_leaves
+from gar_wrappers.video import Video, require_filmable
+
+MAX_EPISODE_STEPS = 100_000
+MakeEnv = Callable[[], gym.Env]
+
+
+class Start(NamedTuple):
+    """Which episode of which task. A lone environment's task is None."""
+
+    task: str | None
+    number: int
+
+
+@dataclass
+class Episode:
+    """One episode. ``success`` is whether any step set ``info["is_success"]``; None if none reported it.
+
+    If recorded, ``observations`` ``[steps, ...]`` are the plain environment's, each before its action, and
+    ``actions`` are ``[steps, dim]``. If the simulator crashed, ``crash`` says how, and no score counts.
+    """
+
+    index: int
+    steps: int
+    total_reward: float
+    best_reward: float
+    success: bool | None
+    observations: Any = field(default=None, repr=False)
+    actions: np.ndarray | None = field(default=None, repr=False)
+    task: str | None = None
+    crash: str | None = None
+
+    @classmethod
+    def crashed(cls, start: Start, cause: str) -> Episode:
+        return cls(start.number, 0, 0.0, 0.0, None, task=start.task, crash=cause)
+
+    @property
+    def start(self) -> Start:
+        return Start(self.task, self.index)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """How episodes are run and what is kept of them.
+
+    Attributes:
+        steps: Keep every observation and action.
+        official_starts: Where a benchmark has ``initial_states``, episode ``i`` starts from the i-th.
+        report_crashes: End the episode with a record of the simulator's error, instead of raising it.
+        videos: A folder for a film of each episode.
+    """
+
+    steps: bool = False
+    official_starts: bool = True
+    report_crashes: bool = False
+    videos: Path | None = None
+
+
+class Recorder(gym.Wrapper):
+    """Runs the episode named by ``start``, in that task's environment, which it builds when the task changes.
+
+    At the episode's end it stops the simulator, and puts the record in ``info["record"]`` until reset. It
+    never reports the end itself, so no autoreset can start an episode that nobody seeded.
+    """
+
+    def __init__(self, tasks: Mapping[Any, MakeEnv], start: Start, recording: Recording) -> None:
+        self._tasks, self._recording, self.start = tasks, recording, start
+        super().__init__(self._make())
+        self.reads_images = recording.steps
+        self._spaces = self.observation_space, self.action_space
+        self._loaded, self._broken = start.task, False
+        self._observation: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        task, number = self.start
+        self._episode = Episode(number, 0, total_reward=0.0, best_reward=-np.inf, success=None, task=task)
+        self._steps: list[tuple[Any, Any]] = []
+        self._ended, self._video = False, None
+        if self._broken or task != self._loaded:
+            self._switch()
+        if not self._ended:
+            with self._simulating():
+                official = getattr(self.env.unwrapped, "initial_states", ())
+                if self._recording.official_starts and len(official):
+                    options = {"initial_state": number % len(official)}
+                self._observation, _ = self.env.reset(seed=seed, options=options or None)
+        if self._observation is None:  # crashed at once; the policy's answer to this one is ignored
+            self._observation = self._spaces[0].sample()
+        if self._recording.videos and not self._ended:
+            self._video = Video(self._recording.videos / file_name(task or "") / f"{number}.mp4", self.env)
+            self._film()
+        return self._observation, {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if not self._ended:
+            self._advance(action)
+        return self._observation, 0.0, False, False, {"record": self._episode} if self._ended else {}
+
+    def _make(self) -> gym.Env:
+        env = self._tasks[self.start.task]()
+        if not isinstance(env, gym.Env):
+            raise TypeError(
+                f"make_env must return one plain Gymnasium environment, got {type(env).__name__}."
+            )
+        if self._recording.videos:
+            require_filmable(env)
+        return env
+
+    def _switch(self) -> None:
+        with suppress(Exception):  # a crashed simulator may not even close
+            self.env.close()
+        with self._simulating():
+            self.env, self._loaded, self._broken = self._make(), self.start.task, False
+        if (self.observation_space, self.action_space) != self._spaces:
+            raise ValueError(f"The tasks of a suite must share their spaces, and {self._loaded}'s differ.")
+
+    @contextmanager
+    def _simulating(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._recording.report_crashes:
+                raise
+            self._episode = Episode.crashed(self._episode.start, f"{type(error).__name__}: {error}")
+            self._ended = self._broken = True
+
+    def _advance(self, action: Any) -> None:
+        if self._recording.steps:
+            self._steps.append(deepcopy((self._observation, action)))
+        episode = self._episode
+        with self._simulating():
+            self._observation, reward, terminated, truncated, info = self.env.step(action)
+            self._ended = terminated or truncated
+            episode.steps += 1
+            episode.total_reward += float(reward)
+            episode.best_reward = max(episode.best_reward, float(reward))
+            if "is_success" in info:
+                episode.success = bool(episode.success or info["is_success"])
+        self._film()
+        if self._ended and self._steps:
+            observations, actions = zip(*self._steps, strict=True)
+            episode.observations = map_leaves(lambda *parts: np.stack(parts), *observations)
+            episode.actions = np.stack(actions)
+        if episode.steps >= MAX_EPISODE_STEPS and not self._ended:
+            raise ValueError(
+                f"An episode ran {episode.steps} steps without ending. Add a gymnasium TimeLimit."
+            )
+
+    def _film(self) -> None:
+        if self._video is None:
+            return
+        if not self._broken:
+            self._video.add(self.env.render())
+        if self._ended:
+            self._video.finish()
+
+
+def member(
+    tasks: Mapping[Any, MakeEnv], start: Start, recording: Recording, wrapper: Callable[[gym.Env], gym.Env]
+) -> gym.Env:
+    """One environment of a rollout. Worker processes call it, and so need no torch."""
+    return wrapper(Recorder(tasks, start, recording))
