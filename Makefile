@@ -3,15 +3,15 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 GL_PACKAGES := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0 libosmesa6
 
-# LeRobot needs Python 3.12 or later; uv finds or fetches it.
-LEROBOT_PYTHON ?= 3.12
+# LeRobot needs Python 3.12 or later; uv fetches it if it is neither on the path nor in pyenv.
+LEROBOT_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null || echo 3.12)
 PYTEST := -m pytest --numprocesses 2 --quiet
 
 export LIBERO_CONFIG_PATH := $(CURDIR)/.venvs/libero/config
 export ROBOCASA_ASSETS_PATH := $(CURDIR)/.venvs/robocasa/standin
 
 .PHONY: demo test lint gl system-packages env-libero env-robocasa env-lerobot
-.PHONY: test-libero test-robocasa test-lerobot test-across
+.PHONY: test-libero test-robocasa test-lerobot test-xiaomi test-across
 
 demo: .venv/core
 	$(BIN)/gar demo
@@ -21,6 +21,10 @@ test: .venv/dev gl
 
 test-libero test-robocasa test-lerobot: test-%: env-% gl
 	.venvs/$*/bin/python $(PYTEST) tests/environments/$*
+
+test-lerobot: test-xiaomi
+test-xiaomi: env-lerobot
+	PYTHONPATH=.venvs/lerobot/xiaomi .venvs/lerobot/bin/python -m pytest --quiet tests/environments/xiaomi
 
 # The simulators, with files and servers from LeRobot's environment.
 test-across: env-libero env-robocasa env-lerobot gl
@@ -58,7 +62,7 @@ $(BIN)/pip:
 # These two use other people's packagings of the benchmarks and their assets, which serve tests only.
 define simulator_env
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[datasets,test]' --requirement $<
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.[datasets,serve,test]' --requirement $<
 	$(@D)/bin/pip install --quiet --no-deps --requirement $(word 2,$^)
 endef
 
@@ -73,15 +77,19 @@ endef
 	env -u ROBOCASA_ASSETS_PATH $(@D)/bin/python tests/environments/robocasa/standin_assets.py "$$ROBOCASA_ASSETS_PATH"
 	touch $@
 
+# Packages whose versions conflict with LeRobot's. Tests put each folder first on the path.
+OVERLAYS := v2 n15 xiaomi
 UV := .venvs/uv/bin/uv
-UV_INSTALL := $(UV) pip install --quiet --native-tls --python .venvs/lerobot
+UV_INSTALL := $(UV) pip install --quiet --system-certs --python .venvs/lerobot
 
 $(UV):
 	$(PYTHON) -m venv .venvs/uv
 	.venvs/uv/bin/pip install --quiet uv
 
-.venvs/lerobot/ready: requirements/lerobot.txt requirements/lerobot-v2.txt pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(LEROBOT_PYTHON) $(@D)
-	$(UV_INSTALL) --editable '.[datasets,test]' --requirement $<
-	$(UV_INSTALL) --no-deps --target $(@D)/v2 --requirement requirements/lerobot-v2.txt
+.venvs/lerobot/ready: requirements/lerobot.txt $(OVERLAYS:%=requirements/overlay-%.txt) pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python "$(LEROBOT_PYTHON)" $(@D)
+	$(UV_INSTALL) --editable '.[datasets,serve,test]' --requirement $<
+	for name in $(OVERLAYS); do \
+		$(UV_INSTALL) --no-deps --target $(@D)/$$name --requirement requirements/overlay-$$name.txt || exit; \
+	done
 	touch $@

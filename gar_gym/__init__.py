@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from gar_gym.policy import OneStepPolicy as OneStepPolicy
     from gar_gym.policy import TeacherPolicy as TeacherPolicy
     from gar_gym.teachers import FlowTeacher as FlowTeacher
+    from gar_gym.teachers import load_teacher as load_teacher
+    from gar_gym.teachers import verify as verify
     from gar_wrappers import ActionLayout as ActionLayout
     from gar_wrappers import Command as Command
     from gar_wrappers import History as History
@@ -32,7 +34,9 @@ _HOMES = {
     "distill": "gar_gym.distillation",
     "evaluate": "gar_gym.evaluation",
     "fit": "gar_gym.distillation",
+    "load_teacher": "gar_gym.teachers",
     "read_demonstrations": "gar_gym.datasets",
+    "verify": "gar_gym.teachers",
 }
 __all__ = list(_HOMES)
 

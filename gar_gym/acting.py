@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -20,11 +20,22 @@ from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_gym.teachers.observations import Batch, batch_size, take
 from gar_wrappers import chunk_env
 from gar_wrappers.history import FrameBuffer
-from gar_wrappers.layout import whole_number
+from gar_wrappers.layout import ActionLayout, whole_number
 from gar_wrappers.nests import map_leaves
 
 Self = TypeVar("Self", bound="Policy")
 Env = TypeVar("Env", gym.Env, VectorEnv)
+
+
+class Actor(Protocol):
+    """What rollouts need of a policy, whether it is here or served elsewhere."""
+
+    layout: ActionLayout
+
+    @property
+    def wrapper(self) -> Callable[[Any], Any]: ...
+    def act(self, observation: Any, deterministic: bool = False, seed: Any = None) -> np.ndarray: ...
+    def identity(self) -> dict[str, Any]: ...
 
 
 class Policy(ABC):
@@ -49,13 +60,21 @@ class Policy(ABC):
                 whole call. Without it, the policy's own stream is used.
         """
         batch, single = self.teacher.reader.read(observation)
-        noise = None if deterministic else torch.from_numpy(self._noise(batch_size(batch), seed))
-        chunks = self._chunks(batch, noise).numpy(force=True)
+        chunks = self.act_from_noise(
+            batch, None if deterministic else self.draw_noise(batch_size(batch), seed)
+        )
+        return chunks[0] if single else chunks
+
+    def act_from_noise(
+        self, batch: Batch, noise: np.ndarray | None
+    ) -> Float[np.ndarray, "batch execute dim"]:
+        """``act``, for a batch that the teacher's reader returned and what ``draw_noise`` did."""
+        chunks = self._chunks(batch, None if noise is None else torch.from_numpy(noise)).numpy(force=True)
         if not np.isfinite(chunks).all():
             raise ValueError(
                 "The action overflowed to NaN or infinity. Is the observation in the right units?"
             )
-        return chunks[0] if single else chunks
+        return chunks
 
     def seed(self, seed: int | None) -> None:
         """Restart the policy's own random stream."""
@@ -83,7 +102,8 @@ class Policy(ABC):
         """JSON that differs between any two policies that act differently."""
         return {"kind": type(self).__name__, "teacher": fingerprint(self.teacher)}
 
-    def _noise(self, rows: int, seed: Any) -> np.ndarray:
+    def draw_noise(self, rows: int, seed: Any = None) -> Float[np.ndarray, "rows ..."]:
+        """The standard normal noise that ``act`` would use."""
         if seed is None:
             return self._rng.standard_normal((rows, *self._noise_shape), dtype=np.float32)
         seeds = seed.tolist() if isinstance(seed, Tensor | np.ndarray) else seed

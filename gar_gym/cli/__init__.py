@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import tyro
 from rich.console import Console
 
-from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info
+from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info, Serve, Verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = tyro.cli(
-        Demo | Collect | Fit | Evaluate | Info,
+        Demo | Verify | Collect | Fit | Evaluate | Serve | Info,
         args=argv,
         prog="gar",
         description="Distil a flow policy into a one-pass Gaussian policy, and evaluate it.",

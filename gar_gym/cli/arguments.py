@@ -26,11 +26,43 @@ class Run(Output):
 
 
 @dataclass(kw_only=True)
-class WithTeacher(Run):
-    teacher: str
-    """module:function or file.py:function, returning a FlowTeacher; or a saved FlowTransformer's folder."""
+class TeacherOptions(Run):
+    teacher_kwargs: str = "{}"
+    """The teacher's options, as JSON, such as {"execute": 5}: those of load_teacher, or of your function."""
+    trust_remote_code: Flag = False
+    """Let a checkpoint run code of its own, as Xiaomi's must."""
     device: str | None = None
-    """Move the teacher there, such as cuda."""
+    """Move the teacher there, such as cuda. By default a VLA goes to the GPU, if there is one."""
+
+
+@dataclass(kw_only=True)
+class WithTeacher(TeacherOptions):
+    teacher: str
+    """A checkpoint's folder or Hub name; or module:function or file.py:function, returning a FlowTeacher."""
+
+
+@dataclass(kw_only=True)
+class Verify(WithTeacher):
+    """Check that a teacher gives the actions of its model's own inference, batched or not."""
+
+    observations: tuple[str, ...] = ()
+    """As for collect. By default two observations are made up."""
+
+
+@dataclass(kw_only=True)
+class Serve(WithTeacher):
+    """Serve a policy over openpi's websocket protocol, until interrupted."""
+
+    policy: str
+    """A policy's folder, FOLDER:mean-only, FOLDER:one-step, teacher or one-step."""
+    host: str = "127.0.0.1"
+    """Any address but loopback needs a key, in the variable GAR_API_KEY."""
+    port: int = 8000
+    """0 picks a free one."""
+    allow_origin: tuple[str, ...] = ()
+    """Web pages that may connect, such as http://localhost:3000."""
+    max_batch: int = 64
+    """The most observations, from different requests, in one pass."""
 
 
 @dataclass(kw_only=True)
@@ -86,9 +118,11 @@ class Fit(Run):
 
 
 @dataclass(kw_only=True)
-class Evaluate(WithTeacher):
+class Evaluate(TeacherOptions):
     """Run policies on the same starts, for success and latency. With --out, run it again to resume."""
 
+    teacher: str | None = None
+    """As for collect. Served policies need none."""
     env: str | None = None
     """A Gymnasium id, or module:function or file.py:function."""
     suite: tuple[str, ...] = ()
@@ -96,7 +130,7 @@ class Evaluate(WithTeacher):
     env_kwargs: str = "{}"
     """The environments' arguments, as JSON."""
     policy: tuple[str, ...] = ("teacher",)
-    """Each is teacher, one-step, a policy's folder, FOLDER:mean-only or FOLDER:one-step."""
+    """Each is teacher, one-step, a policy's folder, FOLDER:mean-only, FOLDER:one-step or ws://HOST:PORT."""
     episodes: int | None = None
     """Episodes for each policy: by default 100, or 50 of each task of a suite."""
     num_envs: int = 8

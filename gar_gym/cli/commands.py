@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import json
+import os
+import sys
+from contextlib import closing, suppress
+from dataclasses import asdict
 from functools import singledispatch
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gar_gym import storage
 from gar_gym.cli import loading
-from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info
+from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info, Serve, Verify
 from gar_gym.distillation import Bank, collect, fit
+from gar_gym.distillation.sources import Source
 from gar_gym.evaluation import compare, suite
 from gar_gym.evaluation.results import RESULTS, read_results, summarize, write_results
 from gar_gym.readouts import Readouts
+from gar_gym.serving.server import PolicyServer, listening_address
 from gar_gym.teachers import FlowTransformer
+from gar_gym.teachers.verification import require_verified, verify
+from gar_wrappers.nests import map_leaves
+from gar_wrappers.wire import KEY_VARIABLE
 
 
 @singledispatch
@@ -33,8 +45,42 @@ def _demo(arguments: Demo) -> dict[str, Any]:
 
 
 @run.register
+def _verify(arguments: Verify) -> dict[str, Any]:
+    teacher, batch = loading.load_teacher(arguments.teacher, arguments), None
+    if arguments.observations:
+        source = Source(teacher, *loading.load_observations(arguments.observations, teacher))
+        batch = source.read(np.array([source.size // 3, source.size - 1]))
+    checks = verify(teacher, batch, arguments.seed)
+    require_verified(checks)
+    shapes = map_leaves(lambda space: space.shape and " × ".join(map(str, space.shape)), teacher.reader.space)
+    return {
+        "kind": type(teacher).__name__,
+        "device": str(teacher.device),
+        "observation": shapes,
+        "layout": json.loads(json.dumps(asdict(teacher.layout))),
+        **{
+            check.name: {"error": check.error, "tolerance": check.tolerance, "flips": check.flips}
+            for check in checks
+        },
+    }
+
+
+@run.register
+def _serve(arguments: Serve) -> dict[str, Any]:
+    listening_address(arguments.host, arguments.port, os.environ.get(KEY_VARIABLE))  # before a long load
+    policy = loading.load_policy(arguments.policy, loading.load_teacher(arguments.teacher, arguments))
+    policy.seed(arguments.seed)
+    options: dict[str, Any] = {"origins": arguments.allow_origin, "max_batch": arguments.max_batch}
+    server = PolicyServer(policy, arguments.host, arguments.port, **options)
+    print(f"Serving {arguments.policy} at {server.url}", file=sys.stderr, flush=True)
+    with closing(server), suppress(KeyboardInterrupt):
+        server.serve_forever()
+    return {"kind": "stopped server", "url": server.url}
+
+
+@run.register
 def _collect(arguments: Collect) -> dict[str, Any]:
-    teacher = loading.load_teacher(arguments.teacher, arguments.device)
+    teacher = loading.load_teacher(arguments.teacher, arguments)
     observations, episodes = loading.load_observations(arguments.observations, teacher)
     options = {
         name: getattr(arguments, name)
@@ -66,13 +112,12 @@ def _evaluate(arguments: Evaluate) -> dict[str, Any]:
         and not any(row.get("crashes") for row in read_results(out)["policies"].values())
     ):
         storage.require_vacant(out)
-    env_options = loading.load_env_options(arguments.env_kwargs)
+    env_options = loading.load_options("--env-kwargs", arguments.env_kwargs)
     if arguments.videos:
         env_options["render_mode"] = "rgb_array"
     tasks = suite(*arguments.suite, **env_options)
     make_env = loading.load_env(arguments.env, env_options) if arguments.env else tasks[0].make_env
-    teacher = loading.load_teacher(arguments.teacher, arguments.device)
-    policies = {name: loading.load_policy(name, teacher) for name in arguments.policy}
+    policies = loading.load_policies(arguments)
     options = {name: getattr(arguments, name) for name in ("seed", "num_envs", "deterministic", "videos")}
     episodes = (50 if tasks else 100) if arguments.episodes is None else arguments.episodes
     evaluations = compare(

@@ -16,10 +16,13 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from gar_gym.acting import Policy
+from gar_gym import teachers
+from gar_gym.acting import Actor, Policy
+from gar_gym.cli.arguments import Evaluate, TeacherOptions
 from gar_gym.datasets.discovery import HDF5_SUFFIXES, read_demonstrations
 from gar_gym.policy import GARPolicy, OneStepPolicy, TeacherPolicy
-from gar_gym.teachers import FlowTeacher, FlowTransformer, read_zarr
+from gar_gym.teachers import FlowTeacher, read_zarr
+from gar_wrappers.client import RemotePolicy
 from gar_wrappers.recorder import MakeEnv
 
 _run_file = cache(runpy.run_path)
@@ -51,16 +54,21 @@ def load_device(name: str) -> torch.device:
         raise ValueError(f"The device {name!r} is not available: {error}") from error
 
 
-def load_teacher(name: str, device: str | None) -> FlowTeacher:
-    if Path(name).is_dir():
-        teacher = FlowTransformer.load(name).teacher()
-    elif names_function(name):
-        teacher = load_function(name)()
-    else:
-        raise ValueError(f"The teacher {name!r} is neither module:function, file.py:function nor a folder.")
+def load_teacher(name: str, arguments: TeacherOptions) -> FlowTeacher:
+    options = load_options("--teacher-kwargs", arguments.teacher_kwargs)
+    device = load_device(arguments.device) if arguments.device else None
+    if Path(name).is_dir() or not names_function(name):
+        if "/" not in name and not Path(name).is_dir():
+            raise ValueError(
+                f"The teacher {name!r} is neither module:function, file.py:function, a folder nor a Hub name."
+            )
+        return teachers.load_teacher(
+            name, device=device, trust_remote_code=arguments.trust_remote_code, **options
+        )
+    teacher = load_function(name)(**options)
     if not isinstance(teacher, FlowTeacher):
         raise TypeError(f"{name} must return a FlowTeacher, got {type(teacher).__name__}.")
-    return teacher.to(load_device(device)) if device else teacher
+    return teacher.to(device) if device else teacher
 
 
 def load_observations(names: Sequence[str], teacher: FlowTeacher) -> tuple[Any, Any]:
@@ -93,11 +101,11 @@ def load_observations(names: Sequence[str], teacher: FlowTeacher) -> tuple[Any, 
     return arrays.get("observations", next(iter(arrays.values()))), episodes
 
 
-def load_env_options(text: str) -> dict[str, Any]:
+def load_options(flag: str, text: str) -> dict[str, Any]:
     try:
         return dict(json.loads(text))
     except (TypeError, ValueError) as error:
-        raise ValueError(f'--env-kwargs must be a JSON object such as {{"task": "Lift"}}: {error}') from error
+        raise ValueError(f'{flag} must be a JSON object, such as {{"name": "value"}}: {error}') from error
 
 
 def load_env(name: str, options: dict[str, Any]) -> MakeEnv:
@@ -109,6 +117,16 @@ def _make(name: str, options: dict[str, Any]) -> gym.Env:
         return gym.make(name, **options)
     except gym.error.Error as error:
         raise ValueError(f"{error} Name another package's environment as package:Env-v0.") from error
+
+
+def load_policies(arguments: Evaluate) -> dict[str, Actor]:
+    served = {name: RemotePolicy(name) for name in arguments.policy if name.startswith(("ws://", "wss://"))}
+    if len(served) == len(set(arguments.policy)):
+        return dict(served)
+    if arguments.teacher is None:
+        raise ValueError("Only served policies can do without --teacher.")
+    teacher = load_teacher(arguments.teacher, arguments)
+    return {name: served.get(name) or load_policy(name, teacher) for name in arguments.policy}
 
 
 def load_policy(name: str, teacher: FlowTeacher) -> Policy:

@@ -11,6 +11,7 @@ import gymnasium as gym
 from gar_gym.datasets.hdf5 import read_hdf5
 from gar_gym.datasets.lerobot import read_lerobot
 from gar_gym.datasets.recordings import Recordings, Trajectory, new_cache
+from gar_gym.teachers.images import is_picture
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 
@@ -37,7 +38,7 @@ def read_demonstrations(*paths: str | Path, space: gym.Space | None = None) -> R
         raise FileNotFoundError(
             f"No HDF5 file or LeRobot dataset in {', '.join(map(str, paths)) or 'no path'}."
         )
-    sizes = {key: part.shape[:2] for key, part in parts.items() if part.shape and part.shape[2:] == (3,)}
+    sizes = {key: part.shape[:2] for key, part in parts.items() if part.shape and is_picture(part.shape)}
     return Recordings(trajectories, sizes, bare=space is not None and not parts)
 
 

@@ -13,25 +13,8 @@ from PIL import Image
 
 from gar_gym.datasets.recordings import Cached, Trajectory, reading
 from gar_gym.datasets.video import VideoFrames
-from gar_wrappers import robocasa
+from gar_wrappers import lerobot, robocasa
 from gar_wrappers.extras import import_extra
-
-# Where each part of an action starts in RoboCasa's datasets, if they come without their modality.json.
-_ROBOCASA_STARTS = {
-    "base_motion": 0,
-    "control_mode": 4,
-    "end_effector_position": 5,
-    "end_effector_rotation": 8,
-    "gripper_close": 11,
-}
-
-
-def observation_key(feature: str, is_image: bool, is_libero: bool = False) -> str:
-    """Our key for one of LeRobot's features: ``observation.images.top`` is ``top_image``."""
-    key = feature.removeprefix("observation.").removeprefix("images.")
-    if is_libero and key == "image2":
-        return "wrist_image"
-    return f"{key}_image" if is_image and "image" not in key else key
 
 
 def read_lerobot(root: Path, cached: Cached) -> list[Trajectory]:
@@ -55,7 +38,7 @@ class _Dataset:
         with reading(f"The LeRobot dataset {root}"):
             self._name_columns()
             self.instructions = self._instructions()
-            self.action_order = self._robocasa_order() if self.is_robocasa else slice(None)
+            self.orders = self._robocasa_orders() if self.is_robocasa else {}
 
     def episodes(self) -> list[dict[str, Any]]:
         if self.file_per_episode:
@@ -74,11 +57,11 @@ class _Dataset:
         pictures = [name for name, feature in self.features.items() if feature["dtype"] in ("video", "image")]
         arrays = [name for name in self.features if name.startswith("observation.") or name == "state"]
         width = self.features[self.action]["shape"][0]
-        self.is_robocasa = width == 12 and any(name.endswith(robocasa.CAMERAS) for name in pictures)
         self.columns = {
-            observation_key(n, n in pictures, is_libero=width == 7): n for n in (*arrays, *pictures)
+            lerobot.observation_key(name, name in pictures, width): name for name in (*arrays, *pictures)
         }
         self.images = [key for key, name in self.columns.items() if name in pictures]
+        self.is_robocasa = lerobot.is_robocasa(self.images, width)
         self.keys = [*self.columns, "instruction"]
 
     def _instructions(self) -> dict[int, str]:
@@ -88,11 +71,10 @@ class _Dataset:
         texts = columns.get("task") or columns["__index_level_0__"]  # pandas' name for a nameless index
         return dict(zip(columns["task_index"], texts, strict=True))
 
-    def _robocasa_order(self) -> Any:
-        starts, path = _ROBOCASA_STARTS, self.root / "meta/modality.json"
-        if path.exists():
-            starts = {name: part["start"] for name, part in json.loads(path.read_bytes())["action"].items()}
-        return np.concatenate([starts[name] + np.arange(size) for name, size in robocasa.ACTION.items()])
+    def _robocasa_orders(self) -> dict[str, list[int]]:
+        path = self.root / "meta/modality.json"
+        modality = json.loads(path.read_bytes()) if path.exists() else None
+        return {kind: robocasa.dataset_order(kind, modality) for kind in ("action", "state")}
 
 
 class _Episode(Trajectory):
@@ -113,11 +95,11 @@ class _Episode(Trajectory):
         value = self._cell(column, frame)
         if key in self.images:
             return np.array(Image.open(io.BytesIO(value["bytes"])).convert("RGB"))
-        return np.atleast_1d(value)
+        return np.atleast_1d(value)[self._dataset.orders.get(key, slice(None))]
 
     def actions(self) -> np.ndarray:
         rows = [self._cell(self._dataset.action, frame) for frame in range(self.length)]
-        return np.reshape(rows, (self.length, -1))[:, self._dataset.action_order]
+        return np.reshape(rows, (self.length, -1))[:, self._dataset.orders.get("action", slice(None))]
 
     def open_images(self) -> None:
         for column in filter(self._is_video, self._dataset.columns.values()):

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
-from PIL import Image
 
 from gar_gym.teachers import Demonstrations
+from gar_gym.teachers.images import resize
 
 # ``cached(function, *arguments)``: open files and decoded blocks, shared so that their number is bounded.
 Cached = Callable[..., Any]
@@ -140,7 +140,6 @@ class _Frame(Mapping[str, Any]):
                 if not np.isfinite(part).all():
                     raise ValueError(f"its {key} contains NaN or infinity")
                 return part.astype(np.float32)
-        if key in self._trajectory.images and self._sizes.get(key, part.shape[:2]) != part.shape[:2]:
-            height, width = self._sizes[key]
-            return np.array(Image.fromarray(part).resize((width, height), Image.Resampling.BILINEAR))
-        return part
+        return (
+            resize(part, self._sizes[key]) if key in self._trajectory.images and key in self._sizes else part
+        )

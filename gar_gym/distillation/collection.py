@@ -21,6 +21,8 @@ from gar_gym.distillation.sources import Source
 from gar_gym.progress import progress_bar
 from gar_gym.teachers.fingerprint import differences, fingerprint
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
+from gar_gym.teachers.verification import require_verified, verify
+from gar_gym.teachers.vla.base import VLATeacher
 from gar_wrappers.layout import whole_number
 
 _SHARD_CONTEXTS, _SHARD_FLOATS = 256, 4_000_000
@@ -62,6 +64,8 @@ def collect(
     else:
         require_one_choice(selection, contexts)
         rows = selected_rows(selection, observations)
+    if isinstance(teacher, VLATeacher):  # our adapter stands between the user and their model
+        require_verified(verify(teacher, source.read(rows[Split.FITTING][[0, -1]])))
     counts = {split: len(rows[split]) for split in Split}
     draws, chunk_floats = recipe.samples_for(counts), teacher.layout.horizon * teacher.layout.dim
     sizes = {s: min(max(_SHARD_FLOATS // (draws[s] * chunk_floats), 1), _SHARD_CONTEXTS) for s in Split}

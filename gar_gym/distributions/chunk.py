@@ -88,6 +88,11 @@ class ChunkDistribution(Distribution):
         motion = self.scale.square() * coordinates.spread(self.gaussian.variance(), constants=False)
         return self._join(motion, (coordinates.on - coordinates.off).square() * probs * (1 - probs))
 
+    def motion_covariance(self) -> Float[Tensor, "*batch execute dim execute dim"]:
+        """Between the continuous coordinates; zero for commands and constants."""
+        columns = self.scale * self.coordinates.spread(self.gaussian.factor().mT, constants=False)
+        return torch.einsum("...kab,...kcd->...abcd", columns, columns)
+
     def log_prob(self, value: Any) -> Float[Tensor, "..."]:
         """The log density of chunks ``[..., execute, dim]``: a tensor, an array or lists."""
         chunk, coordinates = self._as_chunk(value), self.coordinates

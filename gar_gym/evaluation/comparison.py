@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gar_gym.acting import Policy
+from gar_gym.acting import Actor
 from gar_gym.evaluation.episode_log import EpisodeLog
 from gar_gym.evaluation.scores import Evaluation
 from gar_gym.progress import progress_bar
@@ -23,7 +23,7 @@ ATTEMPTS = 3
 
 
 def compare(
-    policies: Mapping[str, Policy],
+    policies: Mapping[str, Actor],
     make_env: MakeEnv | Sequence[Task],
     episodes: int = 100,
     *,
@@ -93,7 +93,7 @@ def compare(
 
 
 def evaluate(
-    policy: Policy, make_env: MakeEnv | Sequence[Task], episodes: int = 100, **options: Any
+    policy: Actor, make_env: MakeEnv | Sequence[Task], episodes: int = 100, **options: Any
 ) -> Evaluation:
     """``compare``, for one policy."""
     return compare({"policy": policy}, make_env, episodes, **options)["policy"]

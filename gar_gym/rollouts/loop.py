@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from gar_gym.acting import Policy
+from gar_gym.acting import Actor
 from gar_gym.teachers.observations import take
 from gar_wrappers.layout import whole_number
 from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start, member
@@ -27,7 +27,7 @@ class WorkerDiedError(ChildProcessError):
 
 
 def rollout(
-    policy: Policy,
+    policy: Actor,
     make_env: MakeEnv,
     episodes: int | Iterable[int],
     *,
@@ -57,7 +57,7 @@ def rollout(
 
 
 def run_queues(
-    policy: Policy,
+    policy: Actor,
     tasks: Mapping[Any, MakeEnv],
     queues: Sequence[Iterator[Start]],
     recording: Recording,

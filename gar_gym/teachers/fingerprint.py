@@ -45,6 +45,7 @@ def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
         "weights": digest(value for value in model.state_dict().values() if isinstance(value, Tensor)),
         "normalisation (scale, offset)": digest(fixed),
         "normalisation (offset and decode functions)": _function_outputs(teacher),
+        **({"normalisation (statistics)": digest(teacher.statistics)} if teacher.statistics else {}),
         _RESPONSE: _response(teacher),
         "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
         "feature_axes": teacher.tap.axes,
@@ -93,7 +94,7 @@ def _response(teacher: FlowTeacher) -> dict[str, Any] | None:
         return None
     values = torch.cat([output[0].mean(0)[:16] for output in outputs]).nan_to_num().tolist()
     return {
-        "exact": teacher.placement()[1].itemsize >= 4,
+        "exact": teacher.is_precise,
         "values": [float(f"{value:.4g}") for value in values],
     }
 

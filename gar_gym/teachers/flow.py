@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Any
 
 import gymnasium as gym
@@ -49,6 +50,10 @@ class FlowTeacher:
             before ``scale`` and ``offset``, and the Gaussian is fitted to its output.
         dtype: The type of the floats that ``encode`` and ``velocity`` receive; by default the model's.
     """
+
+    # Tensors outside the model that its preprocessing depends on, and whether it runs under autocast.
+    statistics: Sequence[Tensor] = ()
+    autocasts = False
 
     def __init__(
         self,
@@ -120,6 +125,17 @@ class FlowTeacher:
     def device(self) -> torch.device:
         return self.placement()[0]
 
+    @property
+    def is_precise(self) -> bool:
+        """Whether it computes in float32 or better throughout."""
+        sizes = (weight.dtype.itemsize for weight in self.model.parameters() if weight.is_floating_point())
+        return not self.autocasts and self.placement()[1].itemsize >= 4 and all(size >= 4 for size in sizes)
+
+    @property
+    def max_draws(self) -> int | None:
+        """The most draws of one context in one call of ``velocity``, if there is a limit."""
+        return None
+
     def to(self, device: str | torch.device) -> FlowTeacher:
         """Move the model, in place as ``nn.Module.to`` does."""
         self.model.to(torch.device(device))
@@ -158,20 +174,29 @@ class FlowTeacher:
         """Integrate each noise draw to a chunk in teacher units, at most ``max_rows`` at a time."""
         device, dtype = self.placement()
         contexts, draws = noise.shape[:2]
-        starts, chunks = noise.to(device).flatten(0, 1), []
-        max_rows = max_rows or len(starts)
+        noise, max_rows = noise.to(device), max_rows or contexts * draws
+        # Each call takes whole contexts with equally many draws, or a part of one context's.
+        width = min(draws, max_rows, self.max_draws or draws)
+        width = math.ceil(draws / math.ceil(draws / width))
+        height, chunks = (
+            max_rows // width,
+            noise.new_empty(contexts, draws, *self.layout.shape, dtype=torch.float32),
+        )
         with frozen(self._modules, device):
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
-            for first in range(0, len(starts), max_rows):
-                x, shared, rows = starts[first : first + max_rows], condition, None
-                if draws > 1 or len(x) < contexts:
-                    rows = np.arange(first, first + len(x)) // draws
+            for top, left in product(range(0, contexts, height), range(0, draws, width)):
+                block, shared, rows = noise[top : top + height, left : left + width], condition, None
+                if block.shape[:2] != (contexts, 1):
+                    rows = np.arange(top, top + len(block)).repeat(block.shape[1])
                     shared = self.select(condition, torch.from_numpy(rows).to(device), contexts)
+                x = block.flatten(0, 1)
                 for step in range(self.num_steps):
                     x = self._advance(shared, x, step / self.num_steps, 1 / self.num_steps, dtype)
-                chunks.append(self._executed(x, batch, rows))
-        return torch.cat(chunks).unflatten(0, (contexts, draws))
+                chunks[top : top + height, left : left + width] = self._executed(x, batch, rows).unflatten(
+                    0, block.shape[:2]
+                )
+        return chunks
 
     def select(self, condition: Any, rows: Int[Tensor, " rows"], contexts: int) -> Any:
         """The condition of each row, given its context's index. Override it to share without copying."""
@@ -205,7 +230,9 @@ class FlowTeacher:
             return self.scale, self.offset[None]
         # Always float32: a position rounded to bfloat16 would move every action.
         with frozen(self._modules, device):
-            offset = torch.as_tensor(self.offset(to_tensors(batch, device, torch.float32)))
+            offset = torch.as_tensor(
+                self.offset(to_tensors(self._for_decoding(batch), device, torch.float32))
+            )
         size = batch_size(batch)
         steps = ((), (layout.horizon,), (layout.execute,))
         if offset.shape not in [(size, *each, layout.dim) for each in steps]:
@@ -226,9 +253,14 @@ class FlowTeacher:
             raise ValueError(f"velocity must return a tensor shaped like x, {tuple(x.shape)}; got {found}.")
         return x.add(velocity.float(), alpha=-step if self.noise_at else step)
 
+    def _for_decoding(self, batch: Batch) -> Batch:
+        """What ``offset`` and ``decode`` read, and so what is copied for them."""
+        return batch
+
     def _executed(self, x: Tensor, batch: Batch, rows: np.ndarray | None = None) -> Tensor:
         execute, dim = self.layout.shape
         if self.decode is not None:
+            batch = self._for_decoding(batch)
             batch = batch if rows is None else take(batch, rows)
             count, x = len(x), self.decode(x, to_tensors(batch, x.device, torch.float32)).float()
             if x.ndim != 3 or len(x) != count or x.shape[1] < execute or x.shape[2] < dim:

@@ -2,9 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 from jaxtyping import UInt8
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
+
+
+def is_picture(shape: Sequence[int]) -> bool:
+    """Whether this is the shape of one channels-last colour image."""
+    return len(shape) == 3 and shape[2] == 3
+
+
+def resize(
+    images: UInt8[np.ndarray, "... h w 3"], size: Sequence[int]
+) -> UInt8[np.ndarray, "... height width 3"]:
+    if images.shape[-3:-1] == tuple(size):
+        return images
+    height, width = size
+    each = (Image.fromarray(image) for image in images.reshape(-1, *images.shape[-3:]))
+    resized = np.stack(
+        [np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)) for image in each]
+    )
+    return resized.reshape(*images.shape[:-3], height, width, 3)
 
 
 def center_crop(images: UInt8[Tensor, "... h w 3"], fraction: float) -> UInt8[Tensor, "... h w 3"]:

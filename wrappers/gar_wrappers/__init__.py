@@ -3,6 +3,7 @@
 import gymnasium as gym
 
 from gar_wrappers.chunks import ActionChunks, chunk_env
+from gar_wrappers.client import RemotePolicy
 from gar_wrappers.history import History, ObservationHistory, VectorObservationHistory
 from gar_wrappers.layout import ActionLayout, Command
 
@@ -12,6 +13,7 @@ __all__ = [
     "Command",
     "History",
     "ObservationHistory",
+    "RemotePolicy",
     "VectorObservationHistory",
     "chunk_env",
 ]

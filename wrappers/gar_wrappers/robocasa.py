@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,14 @@ STATE = (
     "robot0_base_to_eef_quat",
     "robot0_gripper_qpos",
 )
+# The same parts, as RoboCasa's own wrapper and GR00T name them, with their sizes.
+STATE_PARTS = {
+    "base_position": 3,
+    "base_rotation": 4,
+    "end_effector_position_relative": 3,
+    "end_effector_rotation_relative": 4,
+    "gripper_qpos": 2,
+}
 # The channels of an action, in the environment's order. Datasets name them so, in another order.
 ACTION = {
     "end_effector_position": 3,
@@ -45,6 +53,13 @@ _INSTALL = (
     "gar/RoboCasa-v0 needs RoboCasa, in an environment of its own: install it from "
     "https://github.com/robocasa/robocasa."
 )
+
+
+def dataset_order(kind: str = "action", modality: Mapping[str, Any] | None = None) -> list[int]:
+    """For each channel of our action or state, a dataset's: as usual, or as its ``modality.json`` says."""
+    sizes, usual = (ACTION, (5, 8, 11, 0, 4)) if kind == "action" else (STATE_PARTS, (0, 3, 7, 10, 14))
+    starts = [modality[kind][name]["start"] for name in sizes] if modality else usual
+    return [start + each for start, size in zip(starts, sizes.values(), strict=True) for each in range(size)]
 
 
 def task_sets() -> dict[str, list[str]]:

@@ -77,6 +77,6 @@ def test_every_frame_is_the_one_written_in_any_order(written, tmp_path):
             "meta/info.json", lambda p: p.write_text(json.dumps({"features": {}, "codebase_version": "v1.6"}))
         )
     if pictures == "video":
-        with pytest.raises(ValueError, match="episode 2 of .*copy is truncated or damaged"):
+        with pytest.raises(ValueError, match="episode . of .*copy is truncated or damaged"):
             damaged("videos/**/*.mp4", halve)
             read_demonstrations(tmp_path / "copy").load()

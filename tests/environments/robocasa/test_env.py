@@ -35,7 +35,7 @@ def test_success_ends_the_episode_with_a_fresh_picture():
     with chunk_env(make(image_size=64), robocasa.LAYOUT) as env:
         first = env.reset(seed=0)[0]
         simulator = env.unwrapped.simulator
-        simulator.drawer.open(simulator, min=1, max=1)
+        simulator.drawer.set_door_state(1, 1, simulator)
         last, reward, terminated, _, info = env.step(np.zeros((16, 12)))
     assert (reward, terminated, info["is_success"], info["chunk_steps"]) == (1, True, True, 1)
     assert (first["robot0_agentview_left_image"] != last["robot0_agentview_left_image"]).any()

@@ -1,0 +1,34 @@
+"""The LIBERO teacher, raw one-step and GAR, from official initial states.
+
+Run ``python -m benchmarks.libero_success``.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import rich
+import tyro
+
+from benchmarks.libero_experts import EXPERTS
+from benchmarks.libero_teacher import STATE_ONLY, demonstrations
+from benchmarks.tasks import TEACHERS
+from gar_gym import GARPolicy, TeacherPolicy, distill
+from gar_gym.cli import tables
+from gar_gym.evaluation import compare, suite
+from gar_gym.evaluation.results import summarize
+from gar_gym.teachers import FlowTransformer
+
+
+def main(out: Path = Path("runs/reference/libero"), episodes: int = 50) -> None:
+    teacher = FlowTransformer.load(TEACHERS / "libero").teacher()
+    if not (out / "default").exists():
+        distill(teacher, demonstrations(), bank=out / "bank").save(out / "default")
+    policy, tasks = GARPolicy.load(out / "default", teacher), suite(*EXPERTS, **STATE_ONLY)
+    policies = {"teacher": TeacherPolicy(teacher), "raw one-step": policy.one_step(), "GAR": policy}
+    evaluations = compare(policies, tasks, episodes, num_envs=2, parallel=True, out=out / "episodes")
+    rich.print(*tables.describe(summarize(policies, evaluations, tasks[0].make_env)))
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,65 @@
+"""LeRobot's GR00T, which is N1.7."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from gar_gym.teachers.vla.base import Options, VLATeacher, given_noise
+from gar_gym.teachers.vla.groot_head import GrootHead
+from gar_gym.teachers.vla.lerobot_checkpoint import STATE, Checkpoint
+
+
+class GrootTeacher(VLATeacher):
+    """Its decoding clips, and may follow the state, so the Gaussian is fitted to decoded actions."""
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        checkpoint = self.checkpoint = Checkpoint(folder, options)
+        for step in checkpoint.steps_with("_proc"):
+            step.device = None  # with the rest of the batch
+            _ = step.proc  # built now, while remote code is refused
+        policy, bf16_devices = checkpoint.policy, ("cpu", "cuda") if checkpoint.config.use_bf16 else ()
+        head = GrootHead(policy._groot_model.action_head, self._infer, bf16_devices)
+        self.own_noise_shape = head.noise_shape
+        self._steps = policy._resolve_prediction_horizon(torch.empty(1, *head.noise_shape))
+        usual = checkpoint.usual
+        execute = min(usual.execute, policy._action_queue_steps, self._steps)
+        layout = options.layout(head.noise_shape[0], type(usual)(execute, usual.dim, commands=usual.commands))
+        if layout.execute > self._steps:
+            raise ValueError(
+                f"execute={layout.execute} exceeds the {self._steps} actions that this model predicts."
+            )
+        super().__init__(
+            policy,
+            encode=head.encode,
+            velocity=head.velocity,
+            projection=head.head.action_decoder.layer2,
+            num_steps=head.head.num_inference_timesteps,
+            observation_space=checkpoint.observation_space,
+            layout=layout,
+            noise_dim=head.noise_shape[1],
+            decode=self._decode,
+            dtype=torch.float32,
+        )
+        self.autocasts = bool(bf16_devices)
+        self.statistics = [part for parts in checkpoint.statistics.values() for part in parts.values()]
+
+    def own_inference(self, observations: Any, noise: Tensor) -> Tensor:
+        with given_noise(noise):
+            return self.checkpoint.post(self._infer(observations).float())[..., self.checkpoint.order]
+
+    def _infer(self, observations: Any) -> Tensor:
+        return self.checkpoint.policy.predict_action_chunk(self.checkpoint.preprocess(observations))
+
+    def _decode(self, x: Tensor, observations: dict[str, Tensor]) -> Float[Tensor, "rows steps dim"]:
+        from lerobot.processor import batch_to_transition
+
+        checkpoint = self.checkpoint
+        # Relative actions are decoded against the state that these steps saw last.
+        for step in (*checkpoint.steps_with("_last_state"), *checkpoint.steps_with("_last_raw_state")):
+            step(batch_to_transition({STATE: observations["state"]}))
+        return checkpoint.post(x[:, : self._steps, : checkpoint.usual.dim])[..., checkpoint.order]

@@ -1,0 +1,89 @@
+"""GR00T's action head, N1.5's or N1.7's. It has no method for one step, so this is its loop's body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from gar_gym.teachers.vla.base import arguments_of, each_context, join_padded
+
+
+class GrootHead:
+    """``infer`` runs the model's own inference on observations.
+
+    It autocasts to bfloat16 on ``bf16_devices``.
+    """
+
+    def __init__(self, head: Any, infer: Callable[[Any], Any], bf16_devices: tuple[str, ...]) -> None:
+        self.head, self._infer, self._bf16_devices = head, infer, bf16_devices
+        self.noise_shape = head.config.action_horizon, head.action_dim
+
+    def encode(self, observations: dict[str, Any]) -> dict[str, Tensor]:
+        """One context at a time: the head's own layers would attend to a shorter prompt's padding."""
+        prefixes = [self._prefix(each) for each in each_context(observations)]
+        return {
+            key: join_padded([prefix[key] for prefix in prefixes], 1 - part.ndim or -1)
+            for key, part in prefixes[0].items()
+        }
+
+    def velocity(self, prefix: dict[str, Tensor], x: Tensor, t: Tensor) -> Float[Tensor, "rows horizon dim"]:
+        head, embodiment, (rows, horizon, _) = self.head, prefix["embodiment"], x.shape
+        contexts, draws = len(embodiment), rows // len(embodiment)
+        bucket = (t.double() * head.num_timestep_buckets + 1e-4).long()
+        masks = {
+            key: prefix[key] for key in ("image_mask", "backbone_attention_mask") if "image_mask" in prefix
+        }
+        with self._autocast(x), self._shared_cross_attention(prefix["backbone_attention_mask"]):
+            # A context's draws go side by side through the layers that copy their weights for each row.
+            folded = x.reshape(contexts, draws * horizon, -1).to(prefix["features"].dtype)
+            actions = head.action_encoder(folded, bucket[::draws], embodiment).reshape(rows, horizon, -1)
+            if head.config.add_pos_embed:
+                actions = actions + head.position_embedding.weight[:horizon]
+            tokens = [prefix["state"].repeat_interleave(draws, 0), actions]
+            if hasattr(head, "future_tokens"):
+                tokens.insert(1, head.future_tokens.weight.expand(rows, -1, -1))
+            hidden = head.model(torch.cat(tokens, 1), prefix["features"], timestep=bucket, **masks)
+            decoded = head.action_decoder(
+                hidden[:, -horizon:].reshape(contexts, draws * horizon, -1), embodiment
+            )
+        return decoded.reshape(x.shape)
+
+    def _prefix(self, observation: dict[str, Any]) -> dict[str, Tensor]:
+        given = arguments_of(self.head, "get_action", lambda: self._infer(observation))
+        backbone, inputs = given["backbone_output"], given["action_input"]
+        with self._autocast(inputs["state"]):
+            features = self.head.process_backbone_output(backbone)["backbone_features"]
+            state = self.head.state_encoder(inputs["state"].reshape(1, 1, -1), inputs["embodiment_id"])
+        prefix = {"features": features, "state": state, "embodiment": inputs["embodiment_id"]}
+        if getattr(self.head.config, "use_alternate_vl_dit", False):
+            return prefix | {key: backbone[key] for key in ("image_mask", "backbone_attention_mask")}
+        return prefix | {"backbone_attention_mask": torch.ones_like(features[..., 0], dtype=torch.bool)}
+
+    def _autocast(self, tensor: Tensor) -> Any:
+        kind = tensor.device.type
+        return torch.autocast(kind, torch.bfloat16, enabled=kind in self._bf16_devices)
+
+    @contextmanager
+    def _shared_cross_attention(self, valid: Bool[Tensor, "contexts tokens"]) -> Iterator[None]:
+        """All of a context's draws query its keys and values at once, so those are projected only once."""
+        shapes = []
+
+        def before(_: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
+            shapes.append(args[0].shape)
+            if kwargs["encoder_hidden_states"] is None:
+                return None
+            mask = valid if kwargs["attention_mask"] is None else kwargs["attention_mask"]
+            return (args[0].reshape(len(valid), -1, args[0].shape[-1]),), {**kwargs, "attention_mask": mask}
+
+        with ExitStack() as hooks:
+            for block in self.head.model.transformer_blocks:
+                hooks.enter_context(block.attn1.register_forward_pre_hook(before, with_kwargs=True))
+                hooks.enter_context(
+                    block.attn1.register_forward_hook(lambda *call: call[-1].reshape(shapes.pop()))
+                )
+            yield

@@ -1,0 +1,142 @@
+"""Tiny instances of LeRobot's real classes, with random weights, saved by their own ``save_pretrained``."""
+
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from unittest import mock
+
+import numpy as np
+import torch
+from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
+
+from benchmarks.small_smolvla import WORDS, features, small_config, word_tokenizer
+from tests.environments.lerobot.qwen import qwen_config, qwen_processor
+
+LIBERO = {"cameras": ["image", "image2"], "image_size": 64, "state": 8, "action": 7}
+ROBOCASA = {
+    "cameras": ["robot0_agentview_left", "robot0_eye_in_hand"],
+    "image_size": 64,
+    "state": 16,
+    "action": 12,
+}
+
+
+def statistics(state, action):
+    rng, found = np.random.default_rng(0), {}
+    for key, size in (("observation.state", state), ("action", action)):
+        mean, std = (
+            torch.tensor(rng.normal(0, 0.3, size)).float(),
+            torch.tensor(rng.uniform(0.3, 1, size)).float(),
+        )
+        found[key] = {
+            "mean": mean,
+            "std": std,
+            "q01": mean - 2 * std,
+            "q99": mean + 2 * std,
+            "min": mean - 3 * std,
+            "max": mean + 3 * std,
+        }
+    return found
+
+
+@contextmanager
+def small_gemmas():
+    """pi0's configuration has only two large variants, and its vision tower's size is fixed in the code."""
+    with ExitStack() as patches:
+        for name in ("pi0", "pi05"):
+            module = import_module(f"lerobot.policies.{name}.modeling_{name}")
+
+            def gemma(variant, module=module):
+                return module.GemmaConfig(32 if variant == "gemma_2b" else 16, 2, 32, 8, 1, 8)
+
+            def shrunk(real):
+                def build(config):
+                    text = getattr(config, "text_config", config)
+                    text.vocab_size = 320
+                    if hasattr(config, "vision_config"):
+                        sizes = {
+                            "hidden_size": 16,
+                            "intermediate_size": 16,
+                            "num_hidden_layers": 1,
+                            "num_attention_heads": 2,
+                            "projection_dim": 32,
+                        }
+                        config.vision_config.update(sizes)
+                    return real(config=config)
+
+                return build
+
+            patches.enter_context(mock.patch.object(module, "get_gemma_config", gemma))
+            for kind in ("PaliGemmaForConditionalGenerationWithPiGemma", "PiGemmaForCausalLM"):
+                patches.enter_context(mock.patch.object(module, kind, shrunk(getattr(module, kind))))
+        yield
+
+
+def groot_base(folder):
+    from lerobot.policies.groot.groot_n1_7 import GR00TN17, GR00TN17Config
+
+    processor = qwen_processor()
+    for part in (
+        processor.tokenizer,
+        processor.image_processor,
+        processor.video_processor,
+        qwen_config(processor),
+    ):
+        part.save_pretrained(folder / "qwen")
+    attention = {
+        "positional_embeddings": None,
+        "num_attention_heads": 2,
+        "attention_head_dim": 16,
+        "dropout": 0.2,
+        "final_dropout": True,
+    }
+    config = GR00TN17Config(
+        model_name=str(folder / "qwen"),
+        dtype="float32",
+        select_layer=2,
+        backbone_embedding_dim=32,
+        hidden_size=24,
+        input_embedding_dim=32,
+        diffusion_model_cfg={
+            **attention,
+            "num_layers": 4,
+            "norm_type": "ada_norm",
+            "output_dim": 24,
+            "interleave_self_attention": True,
+        },
+        vl_self_attention_cfg={**attention, "num_layers": 1},
+    )
+    GR00TN17(config, load_backbone_weights=False).save_pretrained(folder / "base")
+
+
+def save_tiny(folder, kind, robot=LIBERO, stats=None, renames=None, **options):
+    """Return the checkpoint's folder."""
+    torch.manual_seed(0)
+    options |= features(**robot)
+    word_tokenizer([*WORDS.split(), *map(str, range(256))]).save_pretrained(folder / "tokenizer")
+    if kind == "smolvla":
+        config = small_config(folder / "backbone", 32, 4, **options)
+    elif kind == "groot":
+        groot_base(folder)
+        config = make_policy_config(kind, base_model_path=str(folder / "base"), **options)
+    else:
+        config = make_policy_config(
+            kind, image_resolution=(28, 28), chunk_size=20, n_action_steps=20, **options
+        )
+    policy = get_policy_class(kind)(config)
+    with torch.no_grad():  # initial weights are so small that every input would give nearly the same actions
+        for weight in policy.parameters():
+            weight.add_(torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1) / 2)
+    stats = statistics(robot["state"], robot["action"]) if stats is None else stats
+    # The real processors name gated repositories for their tokenizers.
+    with mock.patch("lerobot.processor.tokenizer_processor.AutoTokenizer"):
+        pre, post = make_pre_post_processors(config, dataset_stats=stats)
+    for step in pre.steps:
+        if "paligemma" in getattr(step, "tokenizer_name", ""):
+            step.tokenizer_name = str(folder / "tokenizer")
+        if hasattr(step, "model_name"):
+            step.model_name = str(folder / "qwen")
+        if renames and hasattr(step, "rename_map"):
+            step.rename_map = renames
+    for part in (policy, pre, post):
+        part.save_pretrained(folder / "checkpoint")
+    return folder / "checkpoint"
