@@ -88,7 +88,7 @@ $(UV):
 
 .venvs/lerobot/ready: requirements/lerobot.txt $(OVERLAYS:%=requirements/overlay-%.txt) pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$(LEROBOT_PYTHON)" $(@D)
-	$(UV_INSTALL) --editable '.[datasets,serve,test]' --requirement $<
+	$(UV_INSTALL) --editable '.[datasets,sb3,serve,test]' --requirement $<
 	for name in $(OVERLAYS); do \
 		$(UV_INSTALL) --no-deps --target $(@D)/$$name --requirement requirements/overlay-$$name.txt || exit; \
 	done

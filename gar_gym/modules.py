@@ -1,7 +1,9 @@
-"""A module for code that runs at every decision."""
+"""Building blocks for networks that run at every decision."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -31,3 +33,11 @@ class LeanModule(nn.Module):
         for name in (*self._buffers, *self._parameters):
             self.__dict__.pop(name, None)
         return self
+
+
+def mlp(widths: Sequence[int], activation: type[nn.Module] = nn.SiLU) -> nn.Sequential:
+    """Linear layers of these widths, from input to output, which start out giving zero."""
+    layers = [nn.Linear(*pair) for pair in pairwise(widths)]
+    for parameter in layers[-1].parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(*(part for layer in layers[:-1] for part in (layer, activation())), layers[-1])

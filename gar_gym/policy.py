@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,18 @@ class GARPolicy(Policy):
 
     def distribution(self, observation: Any) -> ChunkDistribution:
         """The distribution of the chunk ``[execute, dim]``, in the environment's units."""
-        return self._read_out(*self._teacher_pass(*self.teacher.reader.read(observation)))
+        return self.read_out(*self.teacher_pass(*self.reader.read(observation)))
 
     def log_prob(self, observation: Any, chunk: Any) -> Float[Tensor, "..."]:
         """``distribution(observation).log_prob(chunk)``."""
         return self.distribution(observation).log_prob(chunk)
+
+    def with_readouts(self, readouts: Readouts, seed: int | None = None) -> GARPolicy:
+        """A policy on the same teacher, from readouts that were derived from ours."""
+        other = copy(self)
+        other.readouts = readouts
+        other.seed(seed)
+        return other
 
     def mean_only(self) -> MeanOnlyPolicy:
         """The same readouts without motion noise."""
@@ -62,14 +70,15 @@ class GARPolicy(Policy):
         return {**super().identity(), "readouts": digest(self.readouts.state_dict().values())}
 
     def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
-        outputs = self._teacher_pass(batch, single=False)
+        outputs = self.teacher_pass(batch)
         with torch.inference_mode():
-            distribution = self._read_out(*outputs)
+            distribution = self.read_out(*outputs)
             if noise is None:
                 return distribution.mode
             return distribution.from_noise(noise.to(distribution.scale.device), mean_only)
 
-    def _teacher_pass(self, batch: Batch, single: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def teacher_pass(self, batch: Batch, single: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The features, the one-step prediction, and the scale and offset: what ``read_out`` takes."""
         readouts = self.readouts
         features, one_step = self.teacher.probe(batch, readouts.noise, readouts.probe_time)
         scale, offset = self.teacher.units(batch)
@@ -77,7 +86,7 @@ class GARPolicy(Policy):
             readouts.to(features.device)
         return (features[0], one_step[0], scale, offset[0]) if single else (features, one_step, scale, offset)
 
-    def _read_out(
+    def read_out(
         self, features: Tensor, one_step: Tensor, scale: Tensor, offset: Tensor
     ) -> ChunkDistribution:
         return ChunkDistribution(

@@ -46,7 +46,7 @@ class Fragile(Slow):
         return super().reset(seed=seed)
 
     def step(self, action):
-        self.fail_if("step", "die")
+        self.fail_if("step", "die", "hang")
         return super().step(action)
 
     def fail_if(self, *faults):
@@ -59,4 +59,6 @@ class Fragile(Slow):
             tally.write_text("x" * (count + 1))
             if self.fault == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if self.fault == "hang":
+                time.sleep(600)
             raise RuntimeError("broken")

@@ -42,7 +42,7 @@ def write_robomimic(path, task, episodes, instruction=None):
     """Each episode is its actions, and robosuite's observation *before* each one."""
     with h5py.File(path, "w") as file:
         data = file.create_group("data")
-        data.attrs["env_args"] = json.dumps({"env_name": task})
+        data.attrs["env_args"] = json.dumps({"env_name": task, "env_version": "1.5.2"})
         for number, (actions, frames) in enumerate(episodes):
             demo = data.create_group(f"demo_{number}")
             demo["actions"] = actions

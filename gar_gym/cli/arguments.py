@@ -62,7 +62,7 @@ class Serve(WithTeacher):
     allow_origin: tuple[str, ...] = ()
     """Web pages that may connect, such as http://localhost:3000."""
     max_batch: int = 64
-    """The most observations, from different requests, in one pass."""
+    """The most observations in one pass, and so in one request."""
 
 
 @dataclass(kw_only=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -32,15 +33,21 @@ def read_hdf5(path: Path, cached: Cached, wanted: Collection[str] | None) -> lis
     names.sort(key=lambda name: int(name[5:]))
     with reading(path):
         raw = "obs" not in data[names[0]]
-        is_libero = "problem_info" in data.attrs
+        is_libero = not raw and "ee_states" in data[names[0]]["obs"]
+        made_with = json.loads(data.attrs.get("env_args", "{}")).get("env_version", "1.4")
     if raw:
         raise ValueError(
             f"{path} holds simulator states but no observations. Extract them first, with robomimic's "
             "dataset_states_to_obs.py or LIBERO's create_dataset.py."
         )
-    return [
-        _Libero(path, name, cached) if is_libero else _Robomimic(path, name, cached, wanted) for name in names
-    ]
+    demos: list[Any] = [(_Libero if is_libero else _Robomimic)(path, name, cached, wanted) for name in names]
+    if demos[0].reads_objects and made_with.startswith(("1.2", "1.3", "1.4")):
+        warnings.warn(
+            f"{path} comes from robosuite before 1.5, which defines some object states otherwise than "
+            "gar/Robosuite-v0 does. Extract its observations again if the teacher is to run there.",
+            stacklevel=4,
+        )
+    return demos
 
 
 class _Demo(Trajectory):
@@ -63,6 +70,9 @@ class _Demo(Trajectory):
         self.length = frames - self._lead
         if self.length < 1:
             raise ValueError(f"{self.name} is too short: it has {frames} frames.")
+        if not self._sources:
+            raise ValueError(f"{self.name} has neither a robot's state nor images that we know by name.")
+        self.reads_objects = "object" in self._sources.get("state", ())
         self.keys = [*self._sources, *([] if self._instruction is None else ["instruction"])]
 
     def read(self, key: str, frame: int) -> Any:
@@ -85,10 +95,11 @@ class _Demo(Trajectory):
 
 
 class _Libero(_Demo):
-    _lead = 1  # LIBERO stores each observation beside the action that led to it
-
     def _describe(self, group: Any, wanted: Collection[str] | None) -> None:
         attributes = group.parent.attrs
+        # LIBERO stores each observation beside the action that led to it. Regenerated copies, which have no
+        # attributes, store it beside the next.
+        self._lead = int("problem_info" in attributes)
         self.task = PurePosixPath(_text(attributes.get("bddl_file_name", self._path.name))).stem.removesuffix(
             "_demo"
         )

@@ -16,6 +16,9 @@ from gar_gym.datasets.video import VideoFrames
 from gar_wrappers import lerobot, robocasa
 from gar_wrappers.extras import import_extra
 
+# Folders that RoboCasa keeps beside each task's human dataset.
+_ROBOCASA_DERIVED = "mg", "mg_5x5", "mg_5x1", "lerobot_cotraining_cams"
+
 
 def read_lerobot(root: Path, cached: Cached) -> list[Trajectory]:
     dataset = _Dataset(root, cached)
@@ -83,6 +86,8 @@ class _Episode(Trajectory):
         self.name, self.length = f"episode {record['episode_index']} of {dataset.root}", record["length"]
         # RoboCasa keeps a dataset for each task, whose instruction varies with the scene.
         self.task = str(dataset.root) if dataset.is_robocasa else record["tasks"][0]
+        derived = any(part in _ROBOCASA_DERIVED for part in dataset.root.parts[-4:])
+        self.is_original = not (dataset.is_robocasa and derived)
         self.keys, self.images = dataset.keys, dataset.images
 
     def read(self, key: str, frame: int) -> Any:

@@ -40,6 +40,7 @@ class Trajectory(ABC):
         name: Where it is, for messages.
         task: The same for all demonstrations of one task.
         keys: Those of an observation. The ones in ``images`` are uint8 ``[height, width, 3]``.
+        is_original: False if it was generated from others, or is another's filmed again.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Trajectory(ABC):
     length: int
     keys: Sequence[str]
     images: Sequence[str]
+    is_original = True
 
     @abstractmethod
     def read(self, key: str, frame: int) -> Any:

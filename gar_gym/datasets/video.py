@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ class VideoFrames:
         self._av = import_extra("av", "datasets", "Reading videos")
         self._path, self._half_frame = path, 0.5 / fps
         self._file = self._av.open(str(path.resolve()))
+        weakref.finalize(self, self._file.close)  # PyAV's own objects wait for the garbage collector
         self._stream = self._file.streams.video[0]
         self._stream.codec_context.thread_count = 1  # many are open at once, and each thread holds frames
         self._decoded: Iterator[Any] = iter(())

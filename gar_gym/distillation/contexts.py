@@ -57,20 +57,23 @@ def select_contexts(
 
 def _spread(episodes: list[np.ndarray], budget: int, margins: bool) -> Int[np.ndarray, " chosen"]:
     """At most ``budget`` rows, shared equally between the episodes and evenly spaced within each."""
+    episodes = episodes[max(len(episodes) - budget, 0) :]  # they are shuffled, so this favours no length
     lengths = np.array([len(rows) for rows in episodes], dtype=np.int64)
     room = (lengths - shortest_for(0)).clip(min=0)
     interior = margins and room.sum() >= budget  # otherwise the margins would waste scarce frames
     counts = _equal_shares(room if interior else lengths, budget)
     chosen = [
-        rows[
-            interior_frames(len(rows), count)
-            if interior
-            else (2 * np.arange(count) + 1) * len(rows) // (2 * count)
-        ]
-        for rows, count in zip(episodes, counts, strict=True)
+        rows[interior_frames(len(rows), count) if interior else _even_frames(len(rows), count, number)]
+        for number, (rows, count) in enumerate(zip(episodes, counts, strict=True))
         if count
     ]
     return np.concatenate([np.empty(0, dtype=np.int64), *chosen])
+
+
+def _even_frames(length: int, count: int, number: int) -> Int[np.ndarray, " count"]:
+    """Where they are few, their phase differs by episode, or none would be near a start or an end."""
+    phase = (0.5 + 0.618034 * number) % 1 if count < 8 else 0.5
+    return ((np.arange(count) + phase) * length // count).astype(np.int64)
 
 
 def _equal_shares(limits: Int[np.ndarray, " episodes"], total: int) -> Int[np.ndarray, " episodes"]:

@@ -31,7 +31,10 @@ class Selection:
     def rows(self, recordings: Recordings) -> dict[Split, Int[np.ndarray, " chosen"]]:
         by_task = defaultdict(list)
         for episode, trajectory in enumerate(recordings.trajectories):
-            by_task[trajectory.task].append(episode)
+            if trajectory.is_original:
+                by_task[trajectory.task].append(episode)
+        if not by_task:
+            raise ValueError("A selection takes human demonstrations, and these are generated or re-filmed.")
         held, assignment = self.held_out[0], np.random.default_rng(_ASSIGNMENT_SEED)
         needed, rows = 2 * held + self.fitting[0], defaultdict[Split, list[np.ndarray]](list)
         for number, (task, episodes) in enumerate(by_task.items()):
@@ -39,7 +42,8 @@ class Selection:
             if len(drawn) < needed:
                 raise ValueError(
                     f"This selection takes {needed} demonstrations of each task, and {task!r} has "
-                    f"{len(drawn)}. Without a selection, any number will do."
+                    f"{len(drawn)}. LIBERO's own HDF5 files have 50, and its LeRobot copies fewer. "
+                    "Without a selection, any number will do."
                 )
             tuning, evaluation = np.split(assignment.permutation(drawn[: 2 * held]), 2)
             for split, chosen in zip(Split, (drawn[2 * held : needed], tuning, evaluation), strict=True):

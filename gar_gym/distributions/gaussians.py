@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 
 import torch
@@ -38,6 +39,12 @@ class Gaussian(ABC):
     @abstractmethod
     def affine(self, scale: Float[Tensor, " d"], shift: Float[Tensor, "*batch d"]) -> Gaussian:
         """The distribution of ``shift + scale * x``."""
+
+    def shifted(self, shift: Float[Tensor, "*batch d"]) -> Gaussian:
+        """The same covariance about another mean."""
+        moved = copy(self)
+        moved.loc = self.loc + shift
+        return moved
 
     def log_prob(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
         return -0.5 * (self.whiten(x - self.loc).square().sum(-1) + x.shape[-1] * _LOG_2PI) - self.log_det()

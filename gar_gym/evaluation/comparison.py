@@ -20,6 +20,8 @@ from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start
 from gar_wrappers.suites import Task
 
 ATTEMPTS = 3
+# So many crashes before any episode ends, over three tasks if there are three, mean that nothing works.
+_HOPELESS = 8
 
 
 def compare(
@@ -76,7 +78,7 @@ def compare(
         remaining = [start for start in starts if start not in done]
         with progress_bar(f"Running {name}", len(starts), progress) as advance:
             advance(len(starts) - len(remaining))
-            for episode in _with_retries(partial(run, name), remaining):
+            for episode in _with_retries(partial(run, name), remaining, worked=bool(done)):
                 done[episode.start] = episode
                 if log:
                     log.append(name, episode)
@@ -100,12 +102,17 @@ def evaluate(
 
 
 def _with_retries(
-    run: Callable[[Collection[Start]], Iterator[Episode]], starts: list[Start]
+    run: Callable[[Collection[Start]], Iterator[Episode]], starts: list[Start], worked: bool
 ) -> Iterator[Episode]:
     waiting, suspects, attempts = dict.fromkeys(starts), set[Start](), Counter[Start]()
+    tasks = min(len({start.task for start in starts}), 3)
 
     def settle(episode: Episode) -> Iterator[Episode]:
+        nonlocal worked
         attempts[episode.start] += 1
+        worked = worked or not episode.crash
+        if not worked and len(attempts) >= _HOPELESS and len({start.task for start in attempts}) >= tasks:
+            raise ValueError(f"The simulator crashed in every episode so far. The last: {episode.crash}")
         if not episode.crash or attempts[episode.start] == ATTEMPTS:
             del waiting[episode.start]
             yield episode

@@ -79,6 +79,10 @@ class PaperNetwork(LeanModule):
         self.commands = PositionAffine(features, layout.execute, len(layout.commands))
         self.covariance = PooledCovariance(features, coordinates, covariance)
         self.register_buffer("spread", torch.ones(coordinates.size))
+        self.input_size = features
+
+    def inputs(self, features: Float[Tensor, "... execute features"]) -> Float[Tensor, "... features"]:
+        return features.mean(-2)
 
     def forward(
         self,
@@ -87,5 +91,5 @@ class PaperNetwork(LeanModule):
         coordinates: Coordinates,
     ) -> tuple[Gaussian, Commands]:
         loc = coordinates.motion(one_step + self.mean.forward(features))
-        gaussian = self.covariance.forward(features.mean(-2), loc, self.spread)
+        gaussian = self.covariance.forward(self.inputs(features), loc, self.spread)
         return gaussian, Commands(self.commands.forward(features))

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from gar_gym import storage
 from gar_gym.distributions import Commands, Coordinates, Gaussian
 from gar_gym.modules import LeanModule
+from gar_gym.readouts.adjustment import Adjustment
 from gar_gym.readouts.paper import PaperNetwork
 from gar_gym.readouts.residual import ResidualNetwork
 from gar_wrappers import ActionLayout
@@ -43,10 +45,11 @@ class Readouts(LeanModule):
         features: int,
         covariance: str,
         probe_time: float,
+        adjustments: Sequence[Sequence[int]] = (),
     ) -> None:
         super().__init__()
         self.coordinates, self.teacher, self.probe_time = coordinates, teacher, probe_time
-        self.architecture = {
+        self.architecture: dict[str, Any] = {
             "network": network,
             "features": features,
             "covariance": covariance,
@@ -57,6 +60,14 @@ class Readouts(LeanModule):
         self.register_buffer("noise", noise)
         self.register_buffer("feature_mean", torch.zeros(coordinates.layout.execute, features))
         self.register_buffer("feature_gain", torch.ones(features))
+        self.adjustments = nn.ModuleList()
+        for hidden in adjustments:
+            self.adjust(Adjustment(self.network.input_size, coordinates, hidden))
+
+    def adjust(self, adjustment: Adjustment) -> None:
+        """Add what fine-tuning learned."""
+        self.adjustments.append(adjustment)
+        self.architecture["adjustments"] = [each.hidden for each in self.adjustments]
 
     def standardize(self, features: Float[Tensor, "... execute features"]) -> Tensor:
         return (features - self.feature_mean) * self.feature_gain
@@ -64,7 +75,12 @@ class Readouts(LeanModule):
     def forward(
         self, features: Float[Tensor, "... execute features"], one_step: Float[Tensor, "... execute dim"]
     ) -> tuple[Gaussian, Commands]:
-        return self.network.forward(self.standardize(features), one_step, self.coordinates)
+        features = self.standardize(features)
+        gaussian, commands = self.network.forward(features, one_step, self.coordinates)
+        for adjustment in self.adjustments:
+            shift, commands = adjustment.forward(self.network.inputs(features), commands)
+            gaussian = gaussian.shifted(gaussian.color(shift))
+        return gaussian, commands
 
     def save(self, folder: str | Path) -> None:
         """Write a policy to a new or empty folder."""

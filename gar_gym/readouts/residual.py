@@ -44,7 +44,7 @@ class ResidualNetwork(LeanModule):
         correlations = {"diagonal": 0, "markov": self.grid.inputs, "full": size**2}[self.covariance]
         self._sizes = [math.prod(shape), math.prod(shape), correlations]
 
-        inputs = min(COMPONENTS, shape[0] * features)
+        inputs = self.input_size = min(COMPONENTS, shape[0] * features)
         widths = [inputs, *[HIDDEN_UNITS] * HIDDEN_LAYERS, sum(self._sizes)]
         self.affine = PositionAffine(features, *shape)
         self.mlp = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -17,12 +18,15 @@ from gar_gym.teachers.observations import take
 from gar_wrappers.layout import whole_number
 from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start, member
 
+PATIENCE_SECONDS = 900
+
 
 class WorkerDiedError(ChildProcessError):
-    """A simulator's process ended without a word. ``running`` are the episodes that were under way."""
+    """A simulator's process died or hung. ``running`` are the episodes that were under way."""
 
-    def __init__(self, running: list[Start]) -> None:
-        super().__init__("The simulator's process died.")
+    def __init__(self, running: list[Start], hung: bool) -> None:
+        fate = f"gave no answer in {PATIENCE_SECONDS} s" if hung else "died"
+        super().__init__(f"The simulator's process {fate}.")
         self.running = running
 
 
@@ -87,10 +91,11 @@ def run_queues(
     def simulating() -> Iterator[None]:
         try:
             yield
-        except (EOFError, ConnectionError) as error:
+        except (EOFError, ConnectionError, multiprocessing.TimeoutError) as error:
             if not parallel:
                 raise
-            raise WorkerDiedError([running[row] for row in np.flatnonzero(busy)]) from error
+            hung = isinstance(error, multiprocessing.TimeoutError)
+            raise WorkerDiedError([running[row] for row in np.flatnonzero(busy)], hung) from error
 
     with _processes(members) if parallel else closing(_in_process(members)) as envs:
         while busy.any():
@@ -147,6 +152,8 @@ def _processes(members: list[Any]) -> Iterator[Any]:
             "A worker process ended while it made its environment; its own message is above. A script that "
             'starts workers needs an `if __name__ == "__main__":` guard.'
         ) from error
+    for wait in ("reset_wait", "step_wait"):
+        setattr(envs, wait, partial(getattr(envs, wait), timeout=PATIENCE_SECONDS))
     try:
         yield envs
         envs.close()
@@ -154,5 +161,5 @@ def _processes(members: list[Any]) -> Iterator[Any]:
         # After an error, closing would wait for an answer from workers that may be dead.
         envs.closed = True
         for process in envs.processes:
-            process.terminate()
+            process.kill()
             process.join()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gar_gym.acting import Policy
+from gar_gym.acting import BasePolicy
 from gar_gym.distributions import ChunkDistribution
 from gar_gym.policy import GARPolicy
 from gar_gym.serving.requests import Request
@@ -28,7 +28,7 @@ class _Job:
 class Batcher:
     """Whatever arrives while the teacher is busy shares its next pass. A lone request waits for nothing."""
 
-    def __init__(self, policy: Policy, max_batch: int) -> None:
+    def __init__(self, policy: BasePolicy, max_batch: int) -> None:
         self._policy, self._max_batch = policy, max_batch
         self._waiting: deque[_Job] = deque()
         self._turn, self._busy = threading.Condition(), False
@@ -38,6 +38,10 @@ class Batcher:
         if request.method != "act" and not isinstance(self._policy, GARPolicy):
             raise ValueError(
                 f"Only GAR has {request.method}, and this server has a {type(self._policy).__name__}."
+            )
+        if request.rows > self._max_batch:
+            raise ValueError(
+                f"This server takes at most {self._max_batch} observations at once, got {request.rows}."
             )
         job = _Job(request)
         with self._turn:

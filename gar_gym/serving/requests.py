@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.images import is_picture, resize
-from gar_gym.teachers.observations import Batch, batch_size
+from gar_gym.teachers.observations import Batch, ObservationReader, batch_size
 from gar_wrappers import wire
 from gar_wrappers.names import require_known
 
@@ -35,7 +34,7 @@ class Request:
         return batch_size(self.batch)
 
 
-def read_request(data: bytes | str, teacher: FlowTeacher) -> Request:
+def read_request(data: bytes | str, reader: ObservationReader) -> Request:
     """The message is an observation, with our keys or openpi's, and optionally a map under ``gar``."""
     if isinstance(data, str):
         raise TypeError("Requests are binary msgpack messages, not text.")
@@ -47,14 +46,29 @@ def read_request(data: bytes | str, teacher: FlowTeacher) -> Request:
     for name in options:
         require_known("option", name, ("method", "deterministic", "seed", "chunk", "covariance"))
     require_known("method", options.get("method", "act"), METHODS)
-    parts, space = {_our_key(key): part for key, part in message.items()}, teacher.reader.space
+    for name in ("deterministic", "covariance"):
+        if not isinstance(options.get(name, False), bool | np.bool_):
+            raise TypeError(f"The option {name} must be true or false.")
+    for name in ("seed", "chunk"):
+        _require_numbers(options.get(name), name)
+    parts, space = {_our_key(key): part for key, part in message.items()}, reader.space
     if isinstance(space, spaces.Dict):
         observation = _fitted(parts, space)
     elif "state" in parts or len(parts) == 1:
         observation = _fitted(parts.get("state", next(iter(parts.values()))), space)
     else:
         raise ValueError(f"This policy takes one array, under the key 'state'; got the keys {list(parts)}.")
-    return Request(*teacher.reader.read(observation), **options)
+    return Request(*reader.read(observation), **options)
+
+
+def _require_numbers(value: Any, name: str) -> None:
+    """NumPy would pad every item of a list to its longest string."""
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), list):
+            pending += item
+        elif isinstance(item, str | bytes) or (isinstance(item, np.ndarray) and item.dtype.kind == "U"):
+            raise TypeError(f"{name} must hold numbers, not text.")
 
 
 def _our_key(key: Any) -> Any:
@@ -76,15 +90,21 @@ def _fitted(part: Any, space: Any) -> Any:
             if keep
             else part
         )
+    is_text = isinstance(space, spaces.Text)
+    if not is_text:
+        _require_numbers(part, "An observation's array")
     if (
-        isinstance(part, list | np.ndarray)
-        and np.shape(part)[:1] > (MAX_ROWS,)
-        and np.shape(part) != space.shape
+        (isinstance(part, list) or np.ndim(part))
+        and len(part) > MAX_ROWS
+        and (is_text or np.shape(part) != space.shape)
     ):
         raise ValueError(f"A request holds at most {MAX_ROWS} observations, got {len(part)}.")
-    if isinstance(space, spaces.Text):
-        if any(len(str(text)) > MAX_TEXT for text in np.ravel(np.array(part, dtype=object))):
-            raise ValueError(f"An instruction has at most {MAX_TEXT} characters.")
+    if is_text:
+        texts = part.ravel() if isinstance(part, np.ndarray) else part if isinstance(part, list) else [part]
+        if len(texts) > MAX_ROWS or any(isinstance(text, str) and len(text) > MAX_TEXT for text in texts):
+            raise ValueError(
+                f"There is one instruction for each observation, of at most {MAX_TEXT} characters."
+            )
     elif (
         isinstance(part, np.ndarray) and part.dtype == np.uint8 and part.size and is_picture(space.shape[-3:])
     ):

@@ -17,7 +17,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from gar_gym.acting import Policy
+from gar_gym.acting import BasePolicy
 from gar_gym.serving.batching import Batcher
 from gar_gym.serving.requests import read_request
 from gar_wrappers import wire
@@ -36,7 +36,7 @@ class PolicyServer:
         port: 0 picks a free one.
         api_key: What clients must send; by default the variable ``GAR_API_KEY``.
         origins: The web pages that may connect, such as ``"http://localhost:3000"``. By default none may.
-        max_batch: The most observations, from different requests, in one pass.
+        max_batch: The most observations in one pass, and so in one request.
 
     Attributes:
         url: Where it listens.
@@ -44,7 +44,7 @@ class PolicyServer:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: BasePolicy,
         host: str = "127.0.0.1",
         port: int = 8000,
         *,
@@ -58,7 +58,7 @@ class PolicyServer:
         self._key = api_key or os.environ.get(wire.KEY_VARIABLE)
         family, address = listening_address(host, port, self._key)
         self._policy, self._batcher = policy, Batcher(policy, whole_number("max_batch", max_batch))
-        space, history = policy.teacher.observation_space, policy.teacher.history
+        space, history = policy.observation_space, policy.history
         about = {
             "layout": asdict(policy.layout),
             "history": history and asdict(history),
@@ -115,7 +115,7 @@ class PolicyServer:
             for message in connection:
                 start = time.perf_counter()
                 try:
-                    reply = self._batcher.answer(read_request(message, self._policy.teacher))
+                    reply = self._batcher.answer(read_request(message, self._policy.reader))
                 except Exception as error:
                     # As openpi does: the cause as text, and then the end. The traceback stays here.
                     _log.warning(

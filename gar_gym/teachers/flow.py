@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map
 from gar_gym.arrays import as_numbers
 from gar_gym.teachers.features import FeatureTap
 from gar_gym.teachers.frozen import frozen
-from gar_gym.teachers.observations import Batch, ObservationReader, batch_size, take, to_tensors
+from gar_gym.teachers.observations import Batch, batch_size, readers, take, to_tensors
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
 
@@ -90,9 +90,7 @@ class FlowTeacher:
         self.noise_shape = (layout.horizon, whole_number("noise_dim", width, 1 if decode else layout.dim))
         self.history = History(*history) if isinstance(history, tuple | list) else history
         self.observation_space = observation_space
-        self.frame_reader = self.reader = ObservationReader(observation_space)
-        if self.history:
-            self.reader = ObservationReader(self.history.stack_space(observation_space))
+        self.frame_reader, self.reader = readers(observation_space, self.history)
         self.scale = self._per_coordinate("scale", scale)
         self.offset = offset if callable(offset) else self._per_coordinate("offset", offset)
         self._dtype = dtype
@@ -156,7 +154,7 @@ class FlowTeacher:
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
             features, end = self.tap.during(lambda: self._advance(condition, x, time, 1 - time, dtype))
-            return features, self._executed(end, batch)
+            return features, self.executed(end, batch)
 
     def condition(self, batch: Batch) -> Any:
         """Encode a batch, to share between ``probe`` and ``sample``."""
@@ -193,7 +191,7 @@ class FlowTeacher:
                 x = block.flatten(0, 1)
                 for step in range(self.num_steps):
                     x = self._advance(shared, x, step / self.num_steps, 1 / self.num_steps, dtype)
-                chunks[top : top + height, left : left + width] = self._executed(x, batch, rows).unflatten(
+                chunks[top : top + height, left : left + width] = self.executed(x, batch, rows).unflatten(
                     0, block.shape[:2]
                 )
         return chunks
@@ -257,7 +255,8 @@ class FlowTeacher:
         """What ``offset`` and ``decode`` read, and so what is copied for them."""
         return batch
 
-    def _executed(self, x: Tensor, batch: Batch, rows: np.ndarray | None = None) -> Tensor:
+    def executed(self, x: Tensor, batch: Batch, rows: np.ndarray | None = None) -> Tensor:
+        """The executed part of finished ``x``, in teacher units. ``rows`` gives each one's context."""
         execute, dim = self.layout.shape
         if self.decode is not None:
             batch = self._for_decoding(batch)

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -67,10 +68,8 @@ def load_teacher(
     require_known("features", features, ("projection", "head"))
     if commands is not None:
         commands = [Command(**each) if isinstance(each, Mapping) else each for each in commands]
-    options = Options(execute, commands, cameras, image_size, embodiment, features, trust_remote_code)
-    chosen = {name for name, value in vars(options).items() if value != getattr(Options, name)} - {
-        "trust_remote_code"
-    }
+    options = Options(execute, commands, cameras, image_size, embodiment, features)
+    chosen = {name for name, value in vars(options).items() if value != getattr(Options, name)}
     folder = _folder(checkpoint, revision)
     if (folder / "teacher.json").is_file():
         _require_applicable(chosen, "a FlowTransformer")
@@ -78,14 +77,18 @@ def load_teacher(
     kind = _kind(folder)
     path, own_options = ADAPTERS[kind]
     _require_applicable(chosen - {"execute", "commands", "image_size", *own_options}, kind)
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     module, name = path.split(".")
     adapter = getattr(import_module(f"gar_gym.teachers.vla.{module}"), name)
     import_extra("transformers", "xiaomi" if kind == "mibot" else "lerobot", f"A {kind} checkpoint")
     # GR00T N1.5's "remote" code is a backbone inside its installed package, never the checkpoint's.
     guard = nullcontext() if kind == "gr00t_n1_5" else remote_code(trust_remote_code)
     with guard, redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
-        teacher = adapter(folder, options)
-    return teacher.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.default_generator.manual_seed(0)  # an unused weight that the file lacks is the same each time
+        teacher = adapter(
+            folder.resolve(), replace(options, trust_remote_code=trust_remote_code, device=device)
+        )
+    return teacher.to(device)
 
 
 def _require_applicable(options: set[str], kind: str) -> None:
@@ -130,6 +133,11 @@ def _kind(folder: Path) -> str:
         if "MiBoT" in str(config.get("architectures"))
         else config.get("type") or config.get("model_type")
     )
+    if kind == "Gr00tN1d7":
+        raise ValueError(
+            f"{folder} is in NVIDIA's own format, which does not name its cameras as a dataset does. Pass a "
+            "GR00T N1.7 checkpoint that LeRobot saved."
+        )
     if kind not in ADAPTERS:
         raise ValueError(
             f"There is no adapter for a model of type {kind!r}; there are for {', '.join(ADAPTERS)}. "

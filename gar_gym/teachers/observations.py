@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 
 from gar_gym.arrays import as_numbers
+from gar_wrappers.history import History
 from gar_wrappers.nests import leaves, map_leaves
 
 # A nest whose leaves are arrays [batch, ...] or, for text, lists of strings.
@@ -57,6 +58,12 @@ class ObservationReader:
                 "Pass only the observation: obs, info = env.reset()."
             )
         return join([self.read_one(item) for item in items])
+
+
+def readers(space: gym.Space, history: History | None) -> tuple[ObservationReader, ObservationReader]:
+    """For single frames, and for observations with their history."""
+    frames = ObservationReader(space)
+    return frames, ObservationReader(history.stack_space(space)) if history else frames
 
 
 def batch_size(batch: Batch) -> int:

@@ -17,7 +17,7 @@ from gar_gym.teachers.frozen import frozen
 from gar_gym.teachers.observations import Batch, batch_size, take, to_tensors
 from gar_gym.teachers.vla.base import VLATeacher
 
-# As fractions of the actions' size, for float32 and for anything coarser.
+# For float32 and for anything coarser.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.04
 _DRAWS = 2
 _INSTRUCTIONS = "open the drawer", "put both the alphabet soup and the tomato sauce in the basket"
@@ -25,9 +25,11 @@ _INSTRUCTIONS = "open the drawer", "put both the alphabet soup and the tomato sa
 
 @dataclass(frozen=True)
 class Check:
-    """``error`` is the RMS difference in motion, over the motion's RMS.
+    """How two computations of the same actions differ.
 
-    ``flips`` is the share of commands.
+    Attributes:
+        error: The RMS, over the motion, of each difference divided by ``0.5 + |x|``, in the flow's units.
+        flips: The share of commands that differ.
     """
 
     name: str
@@ -94,19 +96,19 @@ def _compare(
     """``samples`` are in teacher units, and ``actions`` in the environment's."""
     scale, offset = teacher.units(batch)
     decoded, flips = offset + scale * samples, []
-    errors = (decoded - actions) / scale.where(scale != 0, 1.0)
+    # Decoding may stretch and shift, so it is asked where x = 0 lies, and how far a unit of x goes.
+    zero = samples.new_zeros(len(samples), *teacher.noise_shape)
+    with frozen(list(teacher.model.modules()), teacher.device):
+        centre, further = (teacher.executed(zero + x, batch) for x in (0.0, 0.5))
+    size = scale.abs() * ((further - centre).abs().amax((0, 1)) + (samples - centre).abs())
+    rounding = 4 * torch.finfo(torch.float32).eps * decoded.abs()
+    errors = ((decoded - actions).abs() - rounding).clamp_min(0) / size.clamp_min(1e-6)
     moving = torch.ones(teacher.layout.dim, dtype=torch.bool, device=samples.device)
     for command in teacher.layout.commands:
         moving[command.index] = False
-        flips.append(
-            (decoded[..., command.index] >= command.threshold)
-            != (actions[..., command.index] >= command.threshold)
-        )
-    # Decoded actions lose what float32 cannot hold beside a large offset.
-    rounding = 4 * torch.finfo(torch.float32).eps * (decoded / scale.where(scale != 0, 1.0)).abs()
-    error = (errors.abs() - rounding).clamp_min(0)[..., moving].norm() / samples[
-        ..., moving
-    ].norm().clamp_min(1e-12)
+        ours, theirs = (each[..., command.index] >= command.threshold for each in (decoded, actions))
+        flips.append(ours != theirs)
+    error = errors[..., moving].square().mean().sqrt() if moving.any() else torch.zeros(())
     share = torch.stack(flips).float().mean().item() if flips else 0.0
     return Check(name, error.item(), share, _TOLERANCE if teacher.is_precise else _COARSE_TOLERANCE)
 

@@ -83,3 +83,16 @@ def test_bad_input_fails_before_the_teacher_runs(observations, options, message)
     with pytest.raises((ValueError, TypeError), match=message):
         distill(teacher, observations, **options)
     assert teacher.model.evaluations == 0
+
+
+def test_with_more_episodes_than_contexts_every_length_and_stage_is_fitted():
+    lengths = np.tile([10, 100], 600)
+    episodes, frames = (
+        np.repeat(np.arange(1200), lengths),
+        np.concatenate([np.arange(n) / n for n in lengths]),
+    )
+    rows = select_contexts(
+        len(episodes), episodes, dict.fromkeys(Split, 300), False, np.random.default_rng(0)
+    )
+    assert 0.4 < np.mean(episodes[rows[Split.FITTING]] % 2) < 0.6
+    assert np.histogram(frames[rows[Split.FITTING]], 5, (0, 1))[0].min() > 40

@@ -49,6 +49,23 @@ def test_a_passing_crash_is_retried_and_a_lasting_one_reported(fault, tmp_path):
     assert len((tmp_path / "out/episodes.jsonl").read_text().splitlines()) == 5
 
 
+def test_a_task_that_cannot_be_built_crashes_alone():
+    result = evaluate(POLICY, [Task("first", partial(Drift, "no size")), *SUITE], 4, num_envs=2)
+    assert {episode.task for episode in result.crashes} == {"first"} and len(result.episodes) == 12
+
+
+def test_when_nothing_works_it_stops_early_and_says_where(tmp_path):
+    with pytest.raises(ValueError, match=r"every episode so far.*broken \(faulty.py, line"):
+        evaluate(POLICY, partial(Fragile, "reset", dict.fromkeys(range(50), 99), tmp_path), 50, num_envs=2)
+    assert len(list(tmp_path.iterdir())) <= 10
+
+
+def test_a_hung_simulator_is_given_up_on_and_tried_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("gar_gym.rollouts.loop.PATIENCE_SECONDS", 2)
+    result = evaluate(POLICY, partial(Fragile, "hang", {1: 1}, tmp_path), 3, num_envs=1, parallel=True)
+    assert len(result.episodes) == 3 and (tmp_path / "failures-1").exists()
+
+
 def test_tables_name_tasks_groups_and_crashes(tmp_path):
     tasks = [*SUITE, Task("fragile", partial(Fragile, "step", {0: 99, 1: 99}, tmp_path), "z")]
     policies = {"first": POLICY, "second": POLICY}

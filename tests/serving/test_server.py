@@ -147,8 +147,12 @@ def array(**changes):
         (wire.pack({"state": np.zeros((257, 3))}), "at most 256"),
         (wire.pack({"state": np.zeros(3), "gar": {"method": "sample"}}), "log_prob"),
         (wire.pack({"state": np.zeros(3), "gar": {"method": "log_prob", "chunk": [1]}}), r"shape \(3, 3\)"),
+        (wire.pack({"state": np.zeros(3), "gar": {"deterministic": np.ones(2, bool)}}), "true or false"),
+        (wire.pack({"state": np.zeros(3), "gar": {"seed": np.zeros((10**9, 0))}}), "empty array"),
+        (wire.pack({"state": ["a" * 1000, "", ""]}), "numbers, not text"),
+        (wire.pack({"state": np.zeros((65, 3))}), "at most 64"),
     ],
-    ids=range(11),
+    ids=range(15),
 )
 def test_a_bad_message_gets_its_cause_and_harms_nobody(server, message, cause):
     with RemotePolicy(server.url) as bystander, connect(server.url) as client:
@@ -261,7 +265,7 @@ VALUES = st.recursive(
 @given(VALUES, st.sampled_from([camera_policy().teacher, analytic_teacher(GRIPPER_LAYOUT)]))
 def test_any_message_is_read_or_refused_by_name(message, teacher):
     try:
-        request = read_request(msgpack.packb(message), teacher)
+        request = read_request(msgpack.packb(message), teacher.reader)
     except (TypeError, ValueError) as error:
         assert len(str(error)) > 20
     else:

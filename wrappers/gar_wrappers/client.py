@@ -35,7 +35,10 @@ class RemotePolicy:
         self.history = self._about["history"] and History(**self._about["history"])
 
     def act(self, observation: Any, deterministic: bool = False, seed: Any = None) -> np.ndarray:
-        """A chunk ``[execute, dim]``, or a batch of them. ``seed`` is one for the call, or one for each row."""
+        """A chunk ``[execute, dim]``, or a batch of them.
+
+        ``seed`` is one for the call, or one for each row.
+        """
         return self._call(observation, deterministic=bool(deterministic), seed=seed)["actions"].copy()
 
     def log_prob(self, observation: Any, chunk: Any) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -53,13 +52,12 @@ class FrameBuffer:
 
     def __init__(self, history: History) -> None:
         self._lags = history.lags
-        self._frames: deque[Any] = deque(maxlen=self._lags[0] + 1)
+        self._frames: tuple[Any, ...] = ()  # newest first; never changed in place, so a copy is cheap
 
     def push(self, frame: Any, episode_start: bool) -> Any:
         """Record ``frame`` and return the stacked observation."""
-        if episode_start:
-            self._frames.clear()
-        self._frames.appendleft(deepcopy(frame))  # simulators reuse their arrays
+        earlier = () if episode_start else self._frames[: self._lags[0]]
+        self._frames = (deepcopy(frame), *earlier)  # simulators reuse their arrays
         oldest = len(self._frames) - 1
         return stack_frames([self._frames[min(lag, oldest)] for lag in self._lags])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -80,10 +81,11 @@ class Recorder(gym.Wrapper):
 
     def __init__(self, tasks: Mapping[Any, MakeEnv], start: Start, recording: Recording) -> None:
         self._tasks, self._recording, self.start = tasks, recording, start
-        super().__init__(self._make())
+        self._loaded, env = self._first_that_builds()
+        super().__init__(env)
         self.reads_images = recording.steps
         self._spaces = self.observation_space, self.action_space
-        self._loaded, self._broken = start.task, False
+        self._broken = False
         self._observation: Any = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
@@ -111,8 +113,19 @@ class Recorder(gym.Wrapper):
             self._advance(action)
         return self._observation, 0.0, False, False, {"record": self._episode} if self._ended else {}
 
-    def _make(self) -> gym.Env:
-        env = self._tasks[self.start.task]()
+    def _first_that_builds(self) -> tuple[Any, gym.Env]:
+        """Spaces are needed now. A task that cannot be built then crashes at its reset, and only its own."""
+        others = [task for task in self._tasks if task != self.start.task]
+        try:
+            return self.start.task, self._make(self.start.task)
+        except Exception:
+            for task in others if self._recording.report_crashes else ():
+                with suppress(Exception):
+                    return task, self._make(task)
+            raise
+
+    def _make(self, task: Any) -> gym.Env:
+        env = self._tasks[task]()
         if not isinstance(env, gym.Env):
             raise TypeError(
                 f"make_env must return one plain Gymnasium environment, got {type(env).__name__}."
@@ -125,7 +138,7 @@ class Recorder(gym.Wrapper):
         with suppress(Exception):  # a crashed simulator may not even close
             self.env.close()
         with self._simulating():
-            self.env, self._loaded, self._broken = self._make(), self.start.task, False
+            self.env, self._loaded, self._broken = self._make(self.start.task), self.start.task, False
         if (self.observation_space, self.action_space) != self._spaces:
             raise ValueError(f"The tasks of a suite must share their spaces, and {self._loaded}'s differ.")
 
@@ -136,7 +149,9 @@ class Recorder(gym.Wrapper):
         except Exception as error:
             if not self._recording.report_crashes:
                 raise
-            self._episode = Episode.crashed(self._episode.start, f"{type(error).__name__}: {error}")
+            where = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__}: {error} ({Path(where.filename).name}, line {where.lineno})"
+            self._episode = Episode.crashed(self._episode.start, cause)
             self._ended = self._broken = True
 
     def _advance(self, action: Any) -> None:

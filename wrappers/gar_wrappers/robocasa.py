@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from gymnasium import spaces
@@ -123,7 +124,9 @@ class RoboCasaEnv(SimulatorEnv):
         self.steps, self.draw_next = 0, False
         claim_gl(simulator)
         simulator.rng = np.random.default_rng(seed)
-        with global_seed(seed):
+        # A counter picks its region from a set of XML elements, whose order follows their addresses.
+        ordered = mock.patch("robocasa.models.fixtures.counter.set", dict.fromkeys, create=True)
+        with global_seed(seed), ordered:
             raw = simulator.reset()
         if "shutter" not in simulator._observables:
             self._add_shutter()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,10 @@ def _encode(value: Any) -> Any:
 
 def _decode(fields: dict[Any, Any]) -> Any:
     if b"__ndarray__" in fields:
-        return np.frombuffer(fields[b"data"], _plain(fields[b"dtype"])).reshape(fields[b"shape"])
+        array = np.frombuffer(fields[b"data"], _plain(fields[b"dtype"])).reshape(fields[b"shape"])
+        if not array.size and math.prod(filter(None, array.shape)) > 4096:  # free to send, but not to read
+            raise ValueError(f"an empty array claims the shape {array.shape}")
+        return array
     if b"__npgeneric__" in fields:
         return _plain(fields[b"dtype"]).type(fields[b"data"])
     return fields

@@ -35,6 +35,7 @@ class Options:
     embodiment: str | None = None
     features: str = "projection"
     trust_remote_code: bool = False
+    device: torch.device | None = None
 
     def layout(self, horizon: int, usual: ActionLayout, causal: bool = False) -> ActionLayout:
         """Where attention is causal, later actions cannot change the executed ones, and are left out."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from jaxtyping import Float
@@ -61,5 +62,6 @@ class GrootTeacher(VLATeacher):
         checkpoint = self.checkpoint
         # Relative actions are decoded against the state that these steps saw last.
         for step in (*checkpoint.steps_with("_last_state"), *checkpoint.steps_with("_last_raw_state")):
-            step(batch_to_transition({STATE: observations["state"]}))
+            with mock.patch.object(step, "_warned_image_keys", True, create=True):  # no images are meant here
+                step(batch_to_transition({STATE: observations["state"]}))
         return checkpoint.post(x[:, : self._steps, : checkpoint.usual.dim])[..., checkpoint.order]

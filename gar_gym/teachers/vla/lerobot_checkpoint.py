@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,17 @@ from gar_wrappers.simulator import instruction_space
 STATE, ACTION = "observation.state", "action"
 _PROCESSORS = "policy_preprocessor.json", "policy_postprocessor.json"
 _BENCHMARK_IMAGE_SIZE = 256
+# The cameras of SmolVLA's and of pi0's base models, which no dataset has unless they are renamed to.
+_BASE_CAMERA = re.compile(r"\.camera\d$|_0_rgb$")
 
 
 class Checkpoint:
-    """Attributes:
-    sources: LeRobot's name for each key of our observations.
-    order: For each of the environment's action channels, the model's.
-    usual: The layout that its benchmark, or else its configuration, calls for.
+    """The policy with every weight loaded, and its processors with their statistics.
+
+    Attributes:
+        sources: LeRobot's name for each key of our observations.
+        order: For each of the environment's action channels, the model's.
+        usual: The layout that its benchmark, or else its configuration, calls for.
     """
 
     def __init__(self, folder: Path, options: Options) -> None:
@@ -125,7 +130,7 @@ class Checkpoint:
         given = {new: old for step in self.steps_with("rename_map") for old, new in step.rename_map.items()}
         cameras = [name for name in self.config.image_features if "empty_camera" not in name]
         if given.keys() & set(cameras):
-            cameras = [n for n in cameras if n in given or not n.rpartition(".")[2].startswith("camera")]
+            cameras = [n for n in cameras if n in given or not _BASE_CAMERA.search(n)]
         names = {lerobot.observation_key(given.get(name, name), True, dim): name for name in cameras}
         for key in options.cameras or ():
             require_known("camera", key, names)

@@ -32,6 +32,7 @@ from gar_wrappers.extras import import_extra
 from gar_wrappers.names import require_known
 from gar_wrappers.simulator import instructed_space
 
+DTYPE = torch.bfloat16
 _LIBERO, _ROBOCASA = "libero_all", "robocasa365"
 _REQUEST = "Generate robot actions for the task:\n{} /no_cot"
 _PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -60,11 +61,15 @@ class XiaomiTeacher(VLATeacher):
             )
         self.robot = options.embodiment or robots[0]
         require_known("embodiment", self.robot, robots)
-        attention = "flash_attention_2" if find_spec("flash_attn") and torch.cuda.is_available() else "eager"
+        flash = options.device is not None and options.device.type == "cuda" and find_spec("flash_attn")
         with complete_loading():
+            # As Xiaomi's server does: its time embedding is bfloat16 whatever the weights are.
             model = transformers.AutoModel.from_pretrained(
-                folder, trust_remote_code=True, dtype="auto", attn_implementation=attention
-            )
+                folder,
+                trust_remote_code=True,
+                dtype=DTYPE,
+                attn_implementation="flash_attention_2" if flash else "eager",
+            ).to(DTYPE)
         self.own_noise_shape = horizon, width = self.processor.get_action_mask(self.robot).shape[1:]
         is_libero = self.robot == _LIBERO
         layout = options.layout(horizon, libero.LAYOUT if is_libero else robocasa.LAYOUT, causal=True)

@@ -44,6 +44,7 @@ def smolvla(tmp_path_factory):
         ("pi0", ARM, RELATIVE),
         ("pi05", LIBERO, {"empty_cameras": 1}),
         ("pi05", ARM, RELATIVE),
+        ("groot", ARM, {"use_bf16": False, "use_relative_actions": True}),
         ("groot", ROBOCASA, {"use_bf16": False}),
         ("groot", LIBERO, {"use_bf16": False, "embodiment_tag": "libero_sim"}),
     ],
@@ -105,13 +106,20 @@ def test_our_libero_observation_is_what_lerobots_environment_gives():
     np.testing.assert_allclose(theirs["observation.state"][0], [1, 1, 1, 3, 0.1, -0.1, 0, 0], atol=1e-5)
 
 
-def test_a_fine_tuned_base_model_takes_the_cameras_and_state_that_it_was_trained_on(tmp_path):
-    base = {**LIBERO, "cameras": ["camera1", "camera2", "camera3"], "state": 6}
+@pytest.mark.parametrize(
+    ("kind", "cameras"),
+    [
+        ("smolvla", ["camera1", "camera2", "camera3"]),
+        ("pi05", ["base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"]),
+    ],
+)
+def test_a_fine_tuned_base_model_takes_the_cameras_and_state_that_it_was_trained_on(kind, cameras, tmp_path):
+    base = {**LIBERO, "cameras": cameras, "state": 6}
     renames = {
-        "observation.images.image": "observation.images.camera1",
-        "observation.images.image2": "observation.images.camera2",
+        "observation.images.image": f"observation.images.{cameras[0]}",
+        "observation.images.image2": f"observation.images.{cameras[1]}",
     }
-    teacher = load_teacher(save_tiny(tmp_path, "smolvla", base, statistics(8, 7), renames), device="cpu")
+    teacher = load_teacher(save_tiny(tmp_path, kind, base, statistics(8, 7), renames), device="cpu")
     shapes = {key: space.shape for key, space in teacher.observation_space.items()}
     assert shapes == {
         "image": (256, 256, 3),

@@ -1,5 +1,6 @@
 """Tiny instances of LeRobot's real classes, with random weights, saved by their own ``save_pretrained``."""
 
+import json
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from unittest import mock
@@ -108,6 +109,26 @@ def groot_base(folder):
     GR00TN17(config, load_backbone_weights=False).save_pretrained(folder / "base")
 
 
+def groot_relative_assets(base):
+    """What NVIDIA's base checkpoints hold: joints in degrees, moved relative to the state, with per-step
+    ranges.
+    """
+    ranges = {"arm": {"min": [-90.0] * 5, "max": [90.0] * 5}, "hand": {"min": [0.0], "max": [50.0]}}
+    ranges = {name: {**ends, "mean": ends["max"], "std": ends["max"]} for name, ends in ranges.items()}
+    steps = [[1.0 + step] * 5 for step in range(20)]
+    moves = {"arm": {"min": (-np.array(steps)).tolist(), "max": steps}}
+    kinds = [{"rep": rep, "type": "NON_EEF", "format": "DEFAULT"} for rep in ("RELATIVE", "ABSOLUTE")]
+    modalities = {
+        "video": {"modality_keys": ["top", "side"], "delta_indices": [0]},
+        "state": {"modality_keys": list(ranges), "delta_indices": [0]},
+        "action": {"modality_keys": list(ranges), "delta_indices": list(range(20)), "action_configs": kinds},
+    }
+    processor = {"use_relative_action": True, "modality_configs": {"new_embodiment": modalities}}
+    found = {"new_embodiment": {"state": ranges, "action": ranges, "relative_action": moves}}
+    (base / "processor_config.json").write_text(json.dumps({"processor_kwargs": processor}))
+    (base / "statistics.json").write_text(json.dumps(found))
+
+
 def save_tiny(folder, kind, robot=LIBERO, stats=None, renames=None, **options):
     """Return the checkpoint's folder."""
     torch.manual_seed(0)
@@ -117,6 +138,8 @@ def save_tiny(folder, kind, robot=LIBERO, stats=None, renames=None, **options):
         config = small_config(folder / "backbone", 32, 4, **options)
     elif kind == "groot":
         groot_base(folder)
+        if options.get("use_relative_actions"):
+            groot_relative_assets(folder / "base")
         config = make_policy_config(kind, base_model_path=str(folder / "base"), **options)
     else:
         config = make_policy_config(

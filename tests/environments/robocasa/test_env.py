@@ -31,6 +31,11 @@ def test_replans_and_demonstrations_equal_the_stock_environment(tmp_path):
         assert data_equivalence(ours, stack_frames([dict(recorded[row]) for row in rows]), exact=True)
 
 
+def test_a_seed_fixes_a_scene_that_robocasa_lays_out_by_memory_address():
+    with make(task="ScrubCuttingBoard", cameras=()) as env:
+        assert len({env.reset(seed=0)[0]["state"].tobytes() for _ in range(5)}) == 1
+
+
 def test_success_ends_the_episode_with_a_fresh_picture():
     with chunk_env(make(image_size=64), robocasa.LAYOUT) as env:
         first = env.reset(seed=0)[0]

@@ -1,7 +1,7 @@
 """A stand-in for the code in Xiaomi's checkpoints, which no package holds.
 
-The network and its sampler are OpenTau's port of Xiaomi-Robotics-1. The calls around it follow Xiaomi's server
-and clients. For Xiaomi-Robotics-0, the port gets that model's local attention window and narrow head.
+The network and its sampler are OpenTau's port of Xiaomi-Robotics-1. The calls around it follow Xiaomi's
+server and clients. For Xiaomi-Robotics-0, the port gets that model's local attention window and narrow head.
 """
 
 import sys

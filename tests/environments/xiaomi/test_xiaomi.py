@@ -17,7 +17,7 @@ from tests.environments.xiaomi import standin
 load = partial(load_teacher, image_size=64, device="cpu", trust_remote_code=True)
 
 
-def save_tiny(folder, robot, dtype=torch.float32):
+def save_tiny(folder, robot):
     torch.manual_seed(0)
     processor = qwen_processor(standin.Processor)
     processor.tokenizer.init_kwargs["robot"] = robot
@@ -28,7 +28,7 @@ def save_tiny(folder, robot, dtype=torch.float32):
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * weight.shape[-1] ** -0.5 / 2)
-    model.to(dtype).save_pretrained(folder)
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     (folder / "processor_config.json").write_text(
         json.dumps({"auto_map": auto_map, "processor_class": "Processor"})
@@ -40,7 +40,8 @@ def save_tiny(folder, robot, dtype=torch.float32):
 @pytest.mark.parametrize(
     ("robot", "usual", "width"), [("libero_all", libero.LAYOUT, 8), ("robocasa365", robocasa.LAYOUT, 32)]
 )
-def test_it_acts_as_the_port_does_and_distils(robot, usual, width, tmp_path):
+def test_it_acts_as_the_port_does_and_distils(robot, usual, width, tmp_path, monkeypatch):
+    monkeypatch.setattr("gar_gym.teachers.vla.xiaomi.DTYPE", torch.float32)  # for a sharper comparison
     folder = save_tiny(tmp_path / "model", robot)
     teacher, wide = load(folder), load(folder, features="head")
     require_faithful(teacher)
@@ -53,7 +54,7 @@ def test_it_acts_as_the_port_does_and_distils(robot, usual, width, tmp_path):
 
 
 def test_bfloat16_passes_within_its_own_tolerance(tmp_path):
-    teacher = load(save_tiny(tmp_path, "robocasa365", torch.bfloat16))
+    teacher = load(save_tiny(tmp_path, "robocasa365"))
     assert not teacher.is_precise
     require_faithful(teacher, tolerance=0.04)
 

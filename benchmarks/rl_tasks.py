@@ -1,0 +1,50 @@
+"""Sparse-reward tasks for reinforcement learning, and their imperfect priors."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+
+from benchmarks.stages import Stages
+from benchmarks.tasks import TASKS
+from gar_gym import GARPolicy, distill
+from gar_gym.teachers import Demonstrations, FlowTransformer, train_flow_transformer
+
+# Few enough demonstrations for a prior that often fails. PushT's does with all of them.
+DEMONSTRATIONS = {"lift": 4, "metaworld": 10}
+
+
+class Sparse(gym.Wrapper):
+    """The only reward is 1 at success, which ends the episode."""
+
+    def step(self, action):
+        observation, _, terminated, truncated, info = self.env.step(action)
+        success = bool(info["is_success"])
+        return observation, float(success), terminated or success, truncated, info
+
+
+def _sparse(name: str) -> gym.Env:
+    return Sparse(TASKS[name].make_env())
+
+
+def make_env(name: str):
+    return partial(_sparse, name)
+
+
+def prior(name: str, out: Path, pusht_zarr: Path | None = None) -> GARPolicy:
+    task, folder = TASKS[name], out / name
+    if name not in DEMONSTRATIONS:
+        return Stages(task, out.with_name("reference"), pusht_zarr).default()
+    if not (folder / "teacher").exists():
+        every = task.demonstrations()
+        ends = every.episode_ends[: DEMONSTRATIONS[name]]
+        few = Demonstrations(every.observations[: ends[-1]], every.actions[: ends[-1]], ends)
+        train_flow_transformer(few, task.layout, **{**task.training, "updates": 1500}).save(
+            folder / "teacher"
+        )
+    teacher = FlowTransformer.load(folder / "teacher").teacher()
+    if not (folder / "prior").exists():
+        distill(teacher, env=task.make_env, contexts=3000, samples=8).save(folder / "prior")
+    return GARPolicy.load(folder / "prior", teacher)

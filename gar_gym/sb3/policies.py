@@ -1,0 +1,156 @@
+"""What ``PriorPPO``'s actors share: a critic, and the KL in the place where PPO expects an entropy."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from jaxtyping import Float
+from stable_baselines3.common import policies
+from torch import Tensor, nn
+
+from gar_gym.distributions import ChunkDistribution
+from gar_gym.modules import mlp
+from gar_gym.policy import GARPolicy
+from gar_gym.sb3.environments import Interface
+from gar_gym.teachers.images import is_picture
+from gar_gym.teachers.observations import Batch
+
+# What a decision's observation becomes in the rollout buffer. The epochs read nothing else.
+Inputs = dict[str, Tensor]
+
+
+class Standardizer(nn.Module):
+    """Statistics from the first rollout, and then fixed: moving ones would move the policy."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("spread", torch.ones(size))
+
+    def calibrate(self, rows: Float[Tensor, "rows size"]) -> None:
+        spread = rows.std(0, correction=0)
+        self.mean.copy_(rows.mean(0))
+        self.spread.copy_(spread.where(spread > 1e-4 * (1 + self.mean.abs()), 1.0))
+
+    def forward(self, rows: Float[Tensor, "... size"]) -> Float[Tensor, "... size"]:
+        return ((rows - self.mean) / self.spread).clamp(-10, 10)
+
+
+def parts_of(space: Any) -> dict[str, Any]:
+    """A dict's parts by key, or a bare one under ``""``; of a space or of a batch."""
+    return dict(space.items()) if isinstance(space, dict | spaces.Dict) else {"": space}
+
+
+def vector_sizes(space: Any, frames: int) -> dict[str, int]:
+    """The flat size, with history, of each part that is neither text nor a picture."""
+    return {
+        key: frames * int(np.prod(part.shape))
+        for key, part in parts_of(space).items()
+        if part.shape is not None and not is_picture(part.shape)
+    }
+
+
+def flat_vectors(batch: Batch, keys: Sequence[str], rows: int) -> Float[Tensor, "rows size"]:
+    parts = [parts_of(batch)[key].reshape(rows, -1) for key in keys]
+    return torch.from_numpy(np.hstack([np.empty((rows, 0)), *parts], dtype=np.float32))
+
+
+class PriorPolicy(policies.BasePolicy):
+    """Its actions, in the rollout buffer, are flattened chunks of ``get_distribution``.
+
+    Attributes:
+        kl_coef, ent_coef: The weights in what ``evaluate_actions`` returns as the entropy.
+        measures: The mean KL and entropy of each minibatch since it was last cleared.
+    """
+
+    def __init__(
+        self,
+        interface: Interface,
+        prior: GARPolicy | None,
+        net_arch: Sequence[int] | dict[str, Sequence[int]] = (256, 256),
+        optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
+        optimizer_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        chunks = spaces.Box(-np.inf, np.inf, (int(np.prod(interface.layout.shape)),))
+        usual = {"eps": 1e-5, "fused": True} if optimizer_class is torch.optim.Adam else {}
+        super().__init__(
+            spaces.Dict(), chunks, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs or usual
+        )
+        self.interface, self.prior = interface, prior
+        self.widths = net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "vf": net_arch}
+        self.frames = interface.history.frames if interface.history else 1
+        self._vectors = vector_sizes(interface.whole_space, self.frames)
+        self.standardize = Standardizer(sum(self._vectors.values()))
+        self.kl_coef = self.ent_coef = 0.0
+        self.measures: list[Tensor] = []
+
+    @abstractmethod
+    def get_distribution(self, inputs: Inputs) -> ChunkDistribution: ...
+
+    @abstractmethod
+    def prior_kl(self, inputs: Inputs, distribution: ChunkDistribution) -> Float[Tensor, " rows"]:
+        """``KL(student ‖ prior)``, commands included."""
+
+    @abstractmethod
+    def _actor_inputs(self, batch: Batch, passed: tuple[Tensor, ...], prior: ChunkDistribution) -> Inputs: ...
+
+    def observe(self, batch: Batch) -> tuple[Inputs, ChunkDistribution]:
+        """The one pass of the teacher for these decisions: their inputs, and the prior's distribution."""
+        assert self.prior is not None
+        passed = self.prior.teacher_pass(self.prior.reader.read(batch)[0])
+        features, distribution = passed[0], self.prior.read_out(*passed)
+        inputs = {
+            "summary": self.prior.readouts.network.inputs(self.prior.readouts.standardize(features)),
+            "vectors": flat_vectors(batch, list(self._vectors), len(features)),
+            **self._actor_inputs(batch, passed, distribution),
+        }
+        return {key: part.to(self.device) for key, part in inputs.items()}, distribution
+
+    def executed(self, actions: Tensor, prior: ChunkDistribution) -> Float[Tensor, "rows execute dim"]:
+        """The environment's chunks for these actions."""
+        return self._chunks(actions)
+
+    def calibrate(self, inputs: Inputs) -> None:
+        self.standardize.calibrate(inputs["vectors"])
+
+    def forward(self, inputs: Inputs, deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        distribution = self.get_distribution(inputs)
+        chunks = distribution.mode if deterministic else distribution.sample()
+        return chunks.flatten(1), self.predict_values(inputs), distribution.log_prob(chunks)
+
+    def evaluate_actions(self, inputs: Inputs, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        distribution = self.get_distribution(inputs)
+        kl, entropy = self.prior_kl(inputs, distribution), distribution.entropy()
+        self.measures.append(torch.stack([kl.mean(), entropy.mean()]).detach())
+        bonus = self.ent_coef * entropy - self.kl_coef * kl
+        return self.predict_values(inputs), distribution.log_prob(self._chunks(actions)), bonus
+
+    def predict_values(self, inputs: Inputs) -> Float[Tensor, "rows 1"]:
+        return self.critic(torch.cat([inputs["summary"], self.standardize(inputs["vectors"])], dim=1))
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        raise TypeError("Call the model's predict, which keeps each environment's queue of actions.")
+
+    def _finish(self, summary: int, inputs: dict[str, spaces.Space], learning_rate: float) -> None:
+        """Call it once the actor is built, with the size of the readouts' input and the actor's inputs."""
+        vectors = len(self.standardize.mean)
+        self.critic = mlp([summary + vectors, *self.widths["vf"], 1])
+        self.observation_space = spaces.Dict(
+            {"summary": floats(summary), "vectors": floats(vectors), **inputs}
+        )
+        self.optimizer = self.optimizer_class(self.parameters(), lr=learning_rate, **self.optimizer_kwargs)  # type: ignore[call-arg]
+
+    def _chunks(self, actions: Tensor) -> Tensor:
+        return actions.unflatten(-1, self.interface.layout.shape)
+
+
+def floats(*shape: int) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, shape)

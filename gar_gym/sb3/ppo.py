@@ -1,0 +1,274 @@
+"""PPO over chunks, held near a GAR policy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from gar_gym.acting import BasePolicy
+from gar_gym.policy import GARPolicy
+from gar_gym.sb3.collection import Collector, DecisionBuffer
+from gar_gym.sb3.environments import Interface, match
+from gar_gym.sb3.readout_policy import ReadoutPolicy
+from gar_gym.sb3.student_policy import Student, StudentPolicy
+from gar_gym.teachers.fingerprint import digest
+from gar_wrappers.text import TextAsBytes, restore_text
+
+DECISIONS_PER_UPDATE = 1024
+# A KL beyond this factor of its target changes the weight by the same factor.
+_KL_BAND, _KL_COEF_RANGE = 1.5, (1e-6, 1e3)
+
+
+class PriorPPO(PPO):
+    """PPO whose loss adds ``kl_coef × KL(student ‖ prior)`` at each decision.
+
+    ``learn`` counts simulator steps, and ``gamma`` discounts each of them. ``n_steps``, ``batch_size`` and
+    ``gae_lambda`` are in decisions. Other arguments are PPO's.
+
+    Args:
+        policy: ``"ReadoutPolicy"`` fine-tunes the prior's readouts. ``"MlpPolicy"``, ``"CnnPolicy"`` and
+            ``"MultiInputPolicy"`` train a student with no teacher inside.
+        env: An environment or a ``VecEnv``, which takes single actions or is wrapped by the prior.
+        prior: It is left as it is, and is not saved.
+        kl_coef: A number, or a function of the progress remaining, from 1 to 0.
+        kl_target: Adapt the weight after each update, to hold the KL near so many nats a decision.
+        warm_start: A student first imitates the prior, on one rollout of the prior's own.
+        n_steps: Decisions of each environment in a rollout; by default 1,024 in all.
+    """
+
+    policy_aliases: ClassVar[dict[str, Any]] = {
+        "ReadoutPolicy": ReadoutPolicy,
+        **dict.fromkeys(("MlpPolicy", "CnnPolicy", "MultiInputPolicy"), StudentPolicy),
+    }
+    policy: Any
+    policy_class: Any
+    rollout_buffer: DecisionBuffer
+
+    def __init__(
+        self,
+        policy: Any,
+        env: Any,
+        prior: GARPolicy | None = None,
+        kl_coef: float | Callable[[float], float] = 0.01,
+        *,
+        kl_target: float | None = None,
+        warm_start: bool = True,
+        learning_rate: float | Callable[[float], float] = 3e-4,
+        n_steps: int | None = None,
+        batch_size: int | None = None,
+        n_epochs: int = 10,
+        gamma: float = 0.995,
+        gae_lambda: float = 0.9,
+        device: str | torch.device = "auto",
+        _init_setup_model: bool = True,
+        **options: Any,
+    ) -> None:
+        if _init_setup_model:
+            _require_settings(prior, kl_coef, kl_target, options)
+            env = self._wrap_env(gym.make(env) if isinstance(env, str) else env)
+            n_steps = max(DECISIONS_PER_UPDATE // env.num_envs, 8) if n_steps is None else n_steps
+            batch_size = batch_size or max(n_steps * env.num_envs // 4, 2)
+        self.prior, self.kl_coef, self.kl_target, self.warm_start = prior, kl_coef, kl_target, warm_start
+        self._collector: Collector | None = None
+        self._actor: BasePolicy | None = None
+        self._calibrated = False
+        sizes: dict[str, Any] = {"n_steps": n_steps or 1, "batch_size": batch_size or 2, "n_epochs": n_epochs}
+        super().__init__(
+            policy,
+            env,
+            learning_rate,
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            device=device,
+            _init_setup_model=False,
+            **sizes,
+            **options,
+        )
+        if _init_setup_model:
+            assert prior is not None
+            readouts = prior.readouts
+            self.interface: Interface = match(env, prior)
+            self._prior_digest = digest(readouts.state_dict().values())
+            constant = readouts.coordinates.constant.numpy(force=True)
+            self._prior_sizes = readouts.architecture["features"], readouts.network.input_size, constant
+            self._setup_model()
+
+    @classmethod
+    def load(  # type: ignore[override]
+        cls, path: Any, env: Any = None, device: Any = "auto", prior: GARPolicy | None = None, **options: Any
+    ) -> PriorPPO:
+        """``prior`` is the one that it was trained with. A student needs none to act."""
+        return super().load(path, env, device, prior=prior, **options)
+
+    def to_gar(self) -> GARPolicy:
+        """The fine-tuned readouts as they are now, on the prior's teacher."""
+        if not isinstance(self.policy, ReadoutPolicy):
+            raise TypeError("Only a ReadoutPolicy is a GAR. For a student, use to_policy().")
+        tuned = self.policy.to_gar(self.seed)
+        tuned.readouts.summary = {"recipe": "fine-tuned by PPO", "simulator_steps": self.num_timesteps}
+        return tuned
+
+    def to_policy(self) -> BasePolicy:
+        """The actor as a chunk policy, for ``gar_gym.evaluate`` or a server. It follows further training."""
+        if self._actor is None:
+            policy = self.policy
+            self._actor = (
+                policy.to_gar(self.seed, copy=False)
+                if isinstance(policy, ReadoutPolicy)
+                else Student(policy, self.seed)
+            )
+        return self._actor
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[np.ndarray, Any]:
+        """One clipped action for each of the plain environment's observations.
+
+        Pass back the ``state``, which holds the queued actions and the history; without it, each call plans
+        afresh. ``episode_start`` is true where an observation is its episode's first.
+        """
+        actor = self.to_policy().stepwise()
+        if state is not None:
+            actor.state = state
+        starts = False if episode_start is None else episode_start
+        action = actor.act(restore_text(observation, self.interface.space), starts, deterministic)
+        return action.clip(self.interface.low, self.interface.high), actor.state
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int
+    ) -> bool:
+        if self._collector is None:
+            self._collector = Collector(env, self.policy, self.gamma, self._last_obs)
+
+        def on_step(steps: int, new_obs: Any, rewards: Any, dones: Any, infos: Any) -> bool:
+            self.num_timesteps += steps
+            self._last_obs, self._last_episode_starts = new_obs, dones
+            self._update_info_buffer(infos, dones)
+            callback.update_locals({"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos})
+            return callback.on_step()
+
+        self.policy.set_training_mode(False)
+        callback.on_rollout_start()
+        if not self._calibrated and isinstance(self.policy, StudentPolicy):
+            if not self._collector.fill(rollout_buffer, on_step, by_prior=True):
+                return False
+            self._calibrate()
+            if self.warm_start:
+                self.policy.imitate(rollout_buffer.inputs())
+        if not self._collector.fill(rollout_buffer, on_step):
+            return False
+        if not self._calibrated:  # only the critic reads these statistics, and it still gives zero
+            self._calibrate()
+        callback.update_locals({"rollout_buffer": rollout_buffer})
+        callback.on_rollout_end()
+        return True
+
+    def train(self) -> None:
+        """PPO's own epochs. It weighs the policy's third output by ``ent_coef``, which carries the KL too."""
+        policy, ent_coef, remaining = self.policy, self.ent_coef, max(self._current_progress_remaining, 0)
+        policy.kl_coef = self.kl_coef(remaining) if callable(self.kl_coef) else self.kl_coef
+        policy.ent_coef, self.ent_coef, self._current_progress_remaining = ent_coef, 1.0, remaining
+        policy.measures.clear()
+        try:
+            super().train()
+        finally:
+            self.ent_coef = ent_coef
+        kl, entropy = torch.stack(policy.measures).mean(0).tolist()
+        self.logger.record("train/prior_kl", kl)
+        self.logger.record("train/kl_coef", policy.kl_coef)
+        self.logger.record("train/entropy_loss", -entropy)
+        if self.kl_target is not None:
+            factor = (
+                _KL_BAND
+                if kl > self.kl_target * _KL_BAND
+                else 1 / _KL_BAND
+                if kl < self.kl_target / _KL_BAND
+                else 1
+            )
+            self.kl_coef = float(np.clip(policy.kl_coef * factor, *_KL_COEF_RANGE))
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        self.policy.calibrate(self.rollout_buffer.inputs())
+        self._calibrated = True
+
+    def _setup_model(self) -> None:
+        is_student, prior = issubclass(self.policy_class, StudentPolicy), self.prior
+        if prior is None and not is_student:
+            raise ValueError("A ReadoutPolicy runs on its prior: PriorPPO.load(path, prior=policy).")
+        if prior is not None:
+            if digest(prior.readouts.state_dict().values()) != self._prior_digest:
+                raise ValueError("This model was trained with another prior.")
+            self.device = prior.teacher.device  # where its distributions are
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        own = {"sizes": self._prior_sizes} if is_student else {}
+        policy = self.policy_class(self.interface, prior, self.lr_schedule(1), **own, **self.policy_kwargs)
+        # PPO sizes its buffer by the model's spaces, and builds the policy itself.
+        usual = self.observation_space, self.action_space, self.policy_class
+        self.observation_space, self.action_space = policy.observation_space, policy.action_space
+        self.policy_class, self.rollout_buffer_class = lambda *_, **__: policy, DecisionBuffer
+        try:
+            super()._setup_model()
+        finally:
+            self.observation_space, self.action_space, self.policy_class = usual
+
+    def _maybe_recommend_cpu(self, mlp_class_name: str = "") -> None:
+        """The model goes where the teacher is."""
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self.prior is None or self.env is None:
+            raise ValueError(
+                "Learning needs an environment and the prior: PriorPPO.load(path, env, prior=policy)."
+            )
+        match(self.env, self.prior)
+        if reset_num_timesteps or self._last_obs is None or self._collector is None:
+            self._collector = self._last_obs = (
+                None  # queued actions belong to the episodes that they were for
+            )
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def set_env(self, env: Any, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._collector = None
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "prior", "_collector", "_actor"]
+
+    @staticmethod
+    def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        """Unlike PPO's, it leaves images channels last, as the teacher takes them."""
+        if isinstance(env, VecEnv):
+            return env
+        if not isinstance(env, gym.Env):
+            raise TypeError(
+                f"env must be a Gymnasium environment or a VecEnv, got {type(env).__name__}. See "
+                f"make_vec_env."
+            )
+        return DummyVecEnv([lambda: TextAsBytes(Monitor(env))])
+
+
+def _require_settings(prior: Any, kl_coef: Any, kl_target: float | None, options: dict[str, Any]) -> None:
+    if not isinstance(prior, GARPolicy):
+        raise TypeError(f"prior must be a GARPolicy, as distill returns; got {type(prior).__name__}.")
+    if not callable(kl_coef) and not 0 <= kl_coef < np.inf:
+        raise ValueError(f"kl_coef must be at least 0, got {kl_coef}.")
+    if kl_target is not None and (callable(kl_coef) or not kl_coef or not kl_target > 0):
+        raise ValueError("kl_target must be positive, and needs a positive number as the first kl_coef.")
+    if options.get("use_sde"):
+        raise ValueError("use_sde does not apply: exploration is the chunk distribution's own.")

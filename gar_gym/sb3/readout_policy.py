@@ -1,0 +1,65 @@
+"""The actor that fine-tunes a prior's readouts."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from gar_gym.distributions import ChunkDistribution, Commands, Coordinates, DiagonalGaussian
+from gar_gym.policy import GARPolicy
+from gar_gym.readouts.adjustment import Adjustment
+from gar_gym.sb3.environments import Interface
+from gar_gym.sb3.policies import Inputs, PriorPolicy, floats
+from gar_gym.teachers.observations import Batch
+
+
+class ReadoutPolicy(PriorPolicy):
+    """The prior plus an ``Adjustment``, which starts at zero.
+
+    Its motion is measured in the prior's own noise, ``z = L⁻¹(a - μ)``, where the prior is ``N(0, I)`` and
+    the student ``N(δ, I)``. Ratios and KLs are the same there, and the epochs need not even run the readouts.
+    """
+
+    def __init__(self, interface: Interface, prior: GARPolicy, learning_rate: float, **options: Any) -> None:
+        super().__init__(interface, prior, **options)
+        readouts, layout = prior.readouts, interface.layout
+        self.coordinates = Coordinates(layout, readouts.coordinates.constant.cpu())
+        self.adjustment = Adjustment(readouts.network.input_size, self.coordinates, self.widths["pi"])
+        latents = floats(2, layout.execute, len(layout.commands))
+        self._finish(readouts.network.input_size, {"latents": latents}, learning_rate)
+
+    def get_distribution(self, inputs: Inputs) -> ChunkDistribution:
+        shift, commands = self.adjustment(inputs["summary"], self._prior_commands(inputs))
+        gaussian, unit = (
+            DiagonalGaussian(shift, torch.ones_like(shift)),
+            shift.new_ones(self.interface.layout.shape),
+        )
+        return ChunkDistribution(gaussian, commands, self.coordinates, unit, 0 * unit, validate_args=False)
+
+    def prior_kl(self, inputs: Inputs, distribution: ChunkDistribution) -> Float[Tensor, " rows"]:
+        motion = 0.5 * distribution.gaussian.loc.square().sum(-1)
+        return motion + distribution.commands.kl(self._prior_commands(inputs))
+
+    def executed(self, actions: Tensor, prior: ChunkDistribution) -> Float[Tensor, "rows execute dim"]:
+        whitened = self._chunks(actions).to(prior.scale.device)
+        return prior.coordinates.with_commands(
+            prior.from_noise(whitened), prior.coordinates.commands(whitened)
+        )
+
+    def to_gar(self, seed: int | None = None, copy: bool = True) -> GARPolicy:
+        """Without ``copy``, it follows this actor as it learns."""
+        assert self.prior is not None
+        readouts = deepcopy(self.prior.readouts).to(self.device)
+        readouts.adjust(deepcopy(self.adjustment).requires_grad_(False) if copy else self.adjustment)
+        return self.prior.with_readouts(readouts, seed)
+
+    def _actor_inputs(self, batch: Batch, passed: tuple[Tensor, ...], prior: ChunkDistribution) -> Inputs:
+        return {"latents": torch.stack([prior.commands.eta, prior.commands.eta_after_on], dim=1)}
+
+    @staticmethod
+    def _prior_commands(inputs: Inputs) -> Commands:
+        return Commands(*inputs["latents"].unbind(1))
