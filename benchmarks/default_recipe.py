@@ -12,6 +12,7 @@ from benchmarks.tasks import TASKS
 from gar_gym import GARPolicy, TeacherPolicy, storage
 from gar_gym.cli import tables
 from gar_gym.evaluation import success_difference
+from gar_gym.report.tables import interval
 
 FIDELITY = ["mean error %", "SD error %", "tail ratio", "jitter", "flips"]
 
@@ -47,7 +48,7 @@ def main(
         teacher, *students = ({name: by_task[name] for name in names} for by_task in scores.values())
         differences = (success_difference(student, teacher, paired=True)._asdict() for student in students)
         score = 100 * sum(map(sum, teacher.values())) / (episodes * len(names))
-        closed_loop.append([label, f"{score:.1f}", *(tables.interval(each, "+.1f") for each in differences)])
+        closed_loop.append([label, f"{score:.1f}", *(interval(each, "+.1f") for each in differences)])
     storage.write_json(
         out / f"default-recipe-{episodes}.json", {"fidelity": rows, "closed_loop": closed_loop}
     )

@@ -14,13 +14,13 @@ from gar_gym.teachers import Demonstrations
 NAME = "pick-place-v3"
 
 
-class PickPlace(gym.Wrapper):
+class MetaWorld(gym.Wrapper):
     """A seed fixes the puck and the goal, and success ends the episode."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         from metaworld.env_dict import ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE
 
-        env = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{NAME}-goal-observable"](seed=0)
+        env = ALL_V3_ENVIRONMENTS_GOAL_OBSERVABLE[f"{name}-goal-observable"](seed=0)
         env._freeze_rand_vec, env.seeded_rand_vec = False, True
         super().__init__(env)
 
@@ -35,15 +35,15 @@ class PickPlace(gym.Wrapper):
         return observation, float(success), success, truncated, {"is_success": success}
 
 
-def make_env() -> gym.Env:
-    return gym.wrappers.TimeLimit(PickPlace(), 200)
+def make_env(name: str = NAME) -> gym.Env:
+    return gym.wrappers.TimeLimit(MetaWorld(name), 200)
 
 
-def record(episodes: int) -> Demonstrations:
+def record(episodes: int, name: str = NAME) -> Demonstrations:
     from metaworld.policies import ENV_POLICY_MAP
 
     warnings.filterwarnings("ignore", "Constant.s. may be too high")
-    env, expert, rng, kept = make_env(), ENV_POLICY_MAP[NAME](), np.random.default_rng(0), []
+    env, expert, rng, kept = make_env(name), ENV_POLICY_MAP[name](), np.random.default_rng(0), []
     while len(kept) < episodes:
         state, _ = env.reset(seed=int(rng.integers(2**31)))
         speed, wander = rng.uniform(0.7, 1.2), np.zeros(3)

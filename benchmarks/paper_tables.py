@@ -36,7 +36,7 @@ def main(
         results = summarize(policies, evaluations, stages.task.make_env)
         storage.write_json(stages.folder / f"paper-tables-{episodes}.json", {"errors": errors, **results})
         rich.print(tables.errors(f"Table 1, {name} teacher, against {FRESH_SAMPLES} fresh samples", errors))
-        rich.print(tables.scores(f"Table 2, {name} teacher", results["policies"]))
+        rich.print(f"Table 2, {name} teacher", *tables.describe(results))
 
 
 if __name__ == "__main__":

@@ -7,17 +7,30 @@ from pathlib import Path
 
 import gymnasium as gym
 
+from benchmarks import metaworld_task
 from benchmarks.stages import Stages
-from benchmarks.tasks import TASKS
-from gar_gym import GARPolicy, distill
+from benchmarks.tasks import TASKS, Task
+from gar_gym import ActionLayout, GARPolicy, distill
 from gar_gym.teachers import Demonstrations, FlowTransformer, train_flow_transformer
 
-# Few enough demonstrations for a prior that often fails. PushT's does with all of them.
-DEMONSTRATIONS = {"lift": 4, "metaworld": 10}
+# No setting was tuned on this one.
+PUSH = Task(
+    "push",
+    partial(metaworld_task.make_env, "push-v3"),
+    ActionLayout(horizon=16, dim=4, execute=8),
+    partial(metaworld_task.record, 40, "push-v3"),
+    training={"state_noise": 0.1},
+)
+RL_TASKS = {**TASKS, "push": PUSH}
+# Few enough for a prior that often fails. PushT's does with all of its demonstrations.
+DEMONSTRATIONS = {"lift": 10, "metaworld": 40, "push": 16}
 
 
 class Sparse(gym.Wrapper):
     """The only reward is 1 at success, which ends the episode."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(RL_TASKS[name].make_env())
 
     def step(self, action):
         observation, _, terminated, truncated, info = self.env.step(action)
@@ -25,16 +38,12 @@ class Sparse(gym.Wrapper):
         return observation, float(success), terminated or success, truncated, info
 
 
-def _sparse(name: str) -> gym.Env:
-    return Sparse(TASKS[name].make_env())
-
-
 def make_env(name: str):
-    return partial(_sparse, name)
+    return partial(Sparse, name)
 
 
 def prior(name: str, out: Path, pusht_zarr: Path | None = None) -> GARPolicy:
-    task, folder = TASKS[name], out / name
+    task, folder = RL_TASKS[name], out / name
     if name not in DEMONSTRATIONS:
         return Stages(task, out.with_name("reference"), pusht_zarr).default()
     if not (folder / "teacher").exists():

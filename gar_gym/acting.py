@@ -49,7 +49,7 @@ class BasePolicy(ABC):
     ) -> None:
         self.layout, self.observation_space, self.history = layout, observation_space, history
         self.frame_reader, self.reader = readers(observation_space, history)
-        self._noise_shape = layout.shape
+        self._noise_shape: tuple[int, ...] = layout.shape
         self.seed(seed)
 
     @abstractmethod

@@ -67,7 +67,10 @@ class GARPolicy(Policy):
         return cls(teacher, Readouts.load(folder), seed)
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "readouts": digest(self.readouts.state_dict().values())}
+        return {**super().identity(), "readouts": self.readouts_digest()}
+
+    def readouts_digest(self) -> str:
+        return digest(self.readouts.state_dict().values())
 
     def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
         outputs = self.teacher_pass(batch)
@@ -77,10 +80,12 @@ class GARPolicy(Policy):
                 return distribution.mode
             return distribution.from_noise(noise.to(distribution.scale.device), mean_only)
 
-    def teacher_pass(self, batch: Batch, single: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def teacher_pass(
+        self, batch: Batch, single: bool = False, condition: Any = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The features, the one-step prediction, and the scale and offset: what ``read_out`` takes."""
         readouts = self.readouts
-        features, one_step = self.teacher.probe(batch, readouts.noise, readouts.probe_time)
+        features, one_step = self.teacher.probe(batch, readouts.noise, readouts.probe_time, condition)
         scale, offset = self.teacher.units(batch)
         if readouts.noise.device != features.device:
             readouts.to(features.device)

@@ -1,10 +1,12 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import settings
 
 from gar_gym import distill
+from gar_gym.distillation import RECIPES
 from tests.models import GRIPPER_LAYOUT, QUICK, analytic_teacher, contexts
 
 torch.set_num_threads(1)
@@ -31,3 +33,10 @@ def policy():
     """GAR on the analytic teacher, with a gripper, a scale and an offset."""
     teacher = analytic_teacher(GRIPPER_LAYOUT, scale=[2.0, 1.0, -0.5], offset=[10.0, 0.0, -3.0])
     return distill(teacher, contexts(400), recipe=QUICK, progress=False)
+
+
+@pytest.fixture(scope="session")
+def markov_policy():
+    """The default recipe on the plain analytic teacher."""
+    recipe = replace(RECIPES["default"], schedule=replace(RECIPES["default"].schedule, max_updates=400))
+    return distill(analytic_teacher(), contexts(1200), recipe=recipe, progress=False)

@@ -9,13 +9,25 @@ from collections.abc import Sequence
 import tyro
 from rich.console import Console
 
-from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info, Serve, Verify
+from gar_gym.cli.arguments import (
+    Analyze,
+    Collect,
+    Demo,
+    Diagnose,
+    Evaluate,
+    Finetune,
+    Fit,
+    Info,
+    Report,
+    Serve,
+    Verify,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = tyro.cli(
-        Demo | Verify | Collect | Fit | Evaluate | Serve | Info,
+        Demo | Verify | Diagnose | Collect | Fit | Evaluate | Analyze | Report | Finetune | Serve | Info,
         args=argv,
         prog="gar",
         description="Distil a flow policy into a one-pass Gaussian policy, and evaluate it.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 
@@ -54,7 +54,7 @@ class Serve(WithTeacher):
     """Serve a policy over openpi's websocket protocol, until interrupted."""
 
     policy: str
-    """A policy's folder, FOLDER:mean-only, FOLDER:one-step, teacher or one-step."""
+    """A policy's folder, FOLDER:CONTROL, teacher or one-step."""
     host: str = "127.0.0.1"
     """Any address but loopback needs a key, in the variable GAR_API_KEY."""
     port: int = 8000
@@ -67,8 +67,10 @@ class Serve(WithTeacher):
 
 @dataclass(kw_only=True)
 class Demo(Run):
-    """Train a teacher in the planar world, distil it, and compare the policies."""
+    """Train a teacher in the planar world, distil it, and compare the policies, in a report."""
 
+    kind: tyro.conf.Positional[Literal["distillation", "diffusion"]] = "distillation"
+    """diffusion runs a hand-designed Gaussian policy instead, whose paths split around the obstacle."""
     out: Path | None = None
     """A new folder for the results. By default the first free one of runs/demo-1, runs/demo-2, ..."""
     episodes: int = 400
@@ -130,7 +132,7 @@ class Evaluate(TeacherOptions):
     env_kwargs: str = "{}"
     """The environments' arguments, as JSON."""
     policy: tuple[str, ...] = ("teacher",)
-    """Each is teacher, one-step, a policy's folder, FOLDER:mean-only, FOLDER:one-step or ws://HOST:PORT."""
+    """Each is teacher, one-step, a policy's folder, FOLDER:CONTROL (such as mean-only) or ws://HOST:PORT."""
     episodes: int | None = None
     """Episodes for each policy: by default 100, or 50 of each task of a suite."""
     num_envs: int = 8
@@ -143,6 +145,88 @@ class Evaluate(TeacherOptions):
     """A folder for results.json and a record of every episode."""
     videos: Flag = False
     """Film every episode, into that folder."""
+
+
+@dataclass(kw_only=True)
+class Analysis(WithTeacher):
+    out: Path | None = None
+    """A run's folder, to which the result is added for `gar report`."""
+    contexts: int | None = None
+    """How many observations to use; by default as many as the paper."""
+    samples: int | None = None
+    """Teacher chunks at each; by default as many as the paper."""
+    groups: str | None = None
+    """Channels that share a unit, as JSON: [{"name": "hand", "channels": [0, 1], "unit": "mm", "scale": 50}].
+    """
+
+
+@dataclass(kw_only=True)
+class Diagnose(Analysis):
+    """Measure how Gaussian a teacher is, before any fit."""
+
+    observations: tuple[str, ...]
+    """As for collect."""
+
+
+@dataclass(kw_only=True)
+class Analyze(Analysis):
+    """Run the paper's analyses. With --out, run it again to do only those that are missing."""
+
+    names: tyro.conf.Positional[
+        tuple[Literal["identities", "features", "moments", "covariance", "sweep", "losses", "diversity"], ...]
+    ]
+    """moments and covariance need --policy; sweep and losses, --bank; diversity, --policy and --env."""
+    observations: tuple[str, ...] = ()
+    """As for collect.
+
+    With --bank, the ones that it was collected from, of which its held-out ones are used.
+    """
+    policy: tuple[str, ...] = ()
+    """Policies' folders. For diversity, also teacher and controls; the first is the baseline."""
+    bank: Path | None = None
+    """A folder that `gar collect` wrote."""
+    env: str | None = None
+    """For diversity: as for evaluate."""
+    env_kwargs: str = "{}"
+    """Its arguments, as JSON."""
+    scenes: int = 2
+    """For diversity: how many fixed starts."""
+    runs: int = 32
+    """For diversity: episodes from each."""
+
+
+@dataclass(kw_only=True)
+class Finetune(WithTeacher):
+    """Improve a policy by PPO, with a KL term to it. Run it again to resume, or with more steps to go on."""
+
+    policy: Path
+    """The prior's folder."""
+    env: str
+    """A Gymnasium id, or module:function or file.py:function. Its rewards are what is maximised."""
+    out: Path
+    """A folder for the checkpoint, the logs and the fine-tuned policy."""
+    env_kwargs: str = "{}"
+    """Its arguments, as JSON."""
+    steps: int = 1_000_000
+    """Simulator steps in all."""
+    student: Flag = False
+    """Train a separate small network, which runs without the teacher, instead of the readouts."""
+    kl_coef: float | None = None
+    """The weight of the KL; by default PriorPPO's."""
+    kl_target: float | None = None
+    """Adapt that weight, to hold the KL near so many nats a decision."""
+    num_envs: int = 8
+    """Environments that share each pass of the teacher."""
+    parallel: Flag = False
+    """Give each environment its own process."""
+
+
+@dataclass
+class Report(Output):
+    """Write report.html, and each figure and table as files, from whatever a run's folder holds."""
+
+    run: tyro.conf.Positional[Path]
+    """The folder. Evaluations and policies may lie in folders within it."""
 
 
 @dataclass

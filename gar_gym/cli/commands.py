@@ -16,7 +16,19 @@ import numpy as np
 
 from gar_gym import storage
 from gar_gym.cli import loading
-from gar_gym.cli.arguments import Collect, Demo, Evaluate, Fit, Info, Serve, Verify
+from gar_gym.cli.arguments import (
+    Analyze,
+    Collect,
+    Demo,
+    Diagnose,
+    Evaluate,
+    Finetune,
+    Fit,
+    Info,
+    Report,
+    Serve,
+    Verify,
+)
 from gar_gym.distillation import Bank, collect, fit
 from gar_gym.distillation.sources import Source
 from gar_gym.evaluation import compare, suite
@@ -36,12 +48,37 @@ def run(arguments: object) -> dict[str, Any]:
 
 @run.register
 def _demo(arguments: Demo) -> dict[str, Any]:
-    from gar_gym.cli.demo import demo  # Matplotlib is slow to import
+    from gar_gym.cli import demo, demo_diffusion  # Matplotlib is slow to import
+    from gar_gym.report.page import write_report
 
     out = arguments.out or next(path for n in count(1) if not (path := Path(f"runs/demo-{n}")).exists())
     with storage.new_folder(out) as scratch:
-        demo(scratch, arguments)
-    return {**describe(out), "plot": str(out / "demo.png")}
+        if arguments.kind == "diffusion":
+            return {"kind": "diffusion demo", "path": str(out), **demo_diffusion.demo(scratch)}
+        demo.demo(scratch, arguments)
+    return {**describe(out), "plot": str(out / "demo.png"), "report": str(write_report(out))}
+
+
+@run.register(Diagnose)
+@run.register(Analyze)
+def _analyze(arguments: Diagnose | Analyze) -> dict[str, Any]:
+    from gar_gym.cli.analyses import analyze
+
+    return {"kind": "analyses", "analyses": analyze(arguments)}
+
+
+@run.register
+def _report(arguments: Report) -> dict[str, Any]:
+    from gar_gym.report.page import write_report
+
+    return {"kind": "report", "path": str(write_report(arguments.run))}
+
+
+@run.register
+def _finetune(arguments: Finetune) -> dict[str, Any]:
+    from gar_gym.cli.finetune import finetune
+
+    return {"kind": "fine-tuning", "path": str(arguments.out), **finetune(arguments)}
 
 
 @run.register

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from gar_gym.acting import Policy
+from gar_gym.analysis import diagnose, moment_recovery
 from gar_gym.cli.arguments import Demo
 from gar_gym.cli.demo_plot import plot
 from gar_gym.distillation import collect, fit
 from gar_gym.evaluation import compare
 from gar_gym.evaluation.results import summarize, write_results
 from gar_gym.policy import GARPolicy, TeacherPolicy
+from gar_gym.report.runs import write_analysis
 from gar_gym.rollouts import rollout
 from gar_gym.teachers import Demonstrations, train_flow_transformer
 from gar_wrappers import ActionLayout
@@ -46,7 +49,7 @@ def planar_demonstrations(episodes: int, seed: int) -> Demonstrations:
 
 
 def demo(out: Path, arguments: Demo) -> None:
-    """Fill ``out`` with the teacher, its bank, three policies, ``results.json`` and ``demo.png``."""
+    """Fill ``out`` with the teacher, its bank, three policies, results, two analyses and ``demo.png``."""
     seed = arguments.seed
     demonstrations = planar_demonstrations(200, seed)
     layout = ActionLayout(horizon=8, dim=2, execute=4)
@@ -56,14 +59,14 @@ def demo(out: Path, arguments: Demo) -> None:
     bank = collect(teacher, demonstrations, out / "bank", contexts=arguments.contexts, seed=seed)
     fitted = {
         kind: GARPolicy(teacher, fit(bank, covariance=kind, seed=seed))
-        for kind in ("diagonal", "full", "markov")
+        for kind in ("markov", "diagonal", "full")
     }
     for kind, policy in fitted.items():
         policy.save(out / kind)
     policies: dict[str, Policy] = {
         "teacher": TeacherPolicy(teacher),
-        "raw one-step": fitted["diagonal"].one_step(),
-        "mean-only": fitted["diagonal"].mean_only(),
+        "raw one-step": fitted["markov"].one_step(),
+        "mean-only": fitted["markov"].mean_only(),
         **fitted,
     }
     evaluations = compare(policies, make_env, arguments.episodes, seed=seed, num_envs=64)
@@ -73,6 +76,9 @@ def demo(out: Path, arguments: Demo) -> None:
         **summarize(policies, evaluations, make_env),
     }
     write_results(out, results)
+    sizes: dict[str, Any] = {"contexts": min(arguments.contexts, 60), "seed": seed}
+    write_analysis(out, "diagnosis", diagnose(teacher, demonstrations, **sizes))
+    write_analysis(out, "moments", moment_recovery(fitted, demonstrations, bank=bank, **sizes))
     shown = min(arguments.episodes, 60)
     paths = {
         name: list(rollout(policy, make_env, shown, seed=seed, record=True))

@@ -11,10 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
+from gar_gym.report.figures import BLUE, GREEN, GREY, RED
 from gar_gym.rollouts import Episode
 from gar_wrappers.planar import GOAL, GOAL_RADIUS, OBSTACLE_RADIUS
-
-BLUE, GREEN, GREY, RED = "#0072B2", "#009E73", "#777777", "#D55E00"
 
 
 def plot(scores: Mapping[str, Mapping[str, Any]], paths: Mapping[str, list[Episode]], path: Path) -> None:
@@ -37,14 +36,18 @@ def plot(scores: Mapping[str, Mapping[str, Any]], paths: Mapping[str, list[Episo
     figure.savefig(path, dpi=110)
 
 
+def draw_world(axes: Axes) -> None:
+    axes.add_patch(Circle((0, 0), OBSTACLE_RADIUS, color=GREY))
+    axes.add_patch(Circle(GOAL, GOAL_RADIUS, color=GREEN, zorder=3))
+
+
 def _paths(axes: Axes, name: str, episodes: list[Episode]) -> None:
     for episode in episodes:
         assert episode.actions is not None
         points = np.vstack([episode.observations, episode.observations[-1] + episode.actions[-1]])
         colour, alpha, layer = (BLUE, 0.35, 1) if episode.success else (RED, 0.9, 2)
         axes.plot(*points.T, color=colour, alpha=alpha, zorder=layer, linewidth=0.7)
-    axes.add_patch(Circle((0, 0), OBSTACLE_RADIUS, color=GREY))
-    axes.add_patch(Circle(GOAL, GOAL_RADIUS, color=GREEN, zorder=3))
+    draw_world(axes)
     axes.set(title=name, xlim=(-3.7, 3.7), ylim=(-2, 2), aspect="equal", xticks=[], yticks=[])
 
 

@@ -20,6 +20,7 @@ from gar_gym import teachers
 from gar_gym.acting import Actor, Policy
 from gar_gym.cli.arguments import Evaluate, TeacherOptions
 from gar_gym.datasets.discovery import HDF5_SUFFIXES, read_demonstrations
+from gar_gym.evaluation import control
 from gar_gym.policy import GARPolicy, OneStepPolicy, TeacherPolicy
 from gar_gym.teachers import FlowTeacher, read_zarr
 from gar_wrappers.client import RemotePolicy
@@ -133,7 +134,6 @@ def load_policy(name: str, teacher: FlowTeacher) -> Policy:
     if name in ("teacher", "one-step"):
         return TeacherPolicy(teacher) if name == "teacher" else OneStepPolicy(teacher)
     folder, _, variant = name.rpartition(":")
-    if variant not in ("mean-only", "one-step"):
+    if not folder or Path(name).exists() or not Path(folder).is_dir():
         return GARPolicy.load(name, teacher)
-    policy = GARPolicy.load(folder, teacher)
-    return policy.mean_only() if variant == "mean-only" else policy.one_step()
+    return control(variant, GARPolicy.load(folder, teacher))

@@ -8,6 +8,9 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
+from gar_gym.report import tables as report_tables
+from gar_gym.report.tables import ANALYSES, closed_loop, quartiles
+
 
 def table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     """Names on the left, figures on the right. Long cells fold, so that no figure is cut."""
@@ -20,67 +23,14 @@ def table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> 
     return result
 
 
-def interval(measure: Mapping[str, float] | None, form: str, factor: float = 1.0) -> str:
-    if measure is None:
-        return "n/a"
-    estimate, low, high = (format(factor * measure[key], form) for key in ("estimate", "low", "high"))
-    return f"{estimate} [{low}, {high}]"
-
-
-def scores(title: str, policies: Mapping[str, Mapping[str, Any]]) -> Table:
-    """Success, reward and latency, with speed relative to the first policy."""
-    first = next(iter(policies.values()))
-    headers = ["policy", "success %", "best reward", "ms a call", "speed"]
-    rows = [
-        [
-            name,
-            interval(row["success"], ".1f", 100),
-            interval(row["best_reward"], ".3f"),
-            f"{row['latency_ms']:.2f}",
-            f"{first['latency_ms'] / row['latency_ms']:.1f}x",
-        ]
-        for name, row in policies.items()
-    ]
-    return table(
-        f"{title}: {first['episodes'] + first.get('crashes', 0)} episodes each, with 95% intervals",
-        headers,
-        rows,
-    )
-
-
-def suite_tables(policies: Mapping[str, Mapping[str, Any]]) -> list[Table]:
-    """Success by task and by group, differences from the first policy, and every crash."""
-
-    def cell(part: Mapping[str, Any]) -> str:
-        return interval(part["success"], ".1f", 100) + (
-            f" ({part['crashes']} crashed)" if part["crashes"] else ""
-        )
-
-    (first_name, first), tables = next(iter(policies.items())), []
-    for kind in ("task", "group"):
-        if names := first.get(f"{kind}s"):
-            rows = [[name, *(cell(row[f"{kind}s"][name]) for row in policies.values())] for name in names]
-            tables.append(table(f"Success % by {kind}", [kind, *policies], rows))
-    if gains := [
-        [name, interval(row["difference"], "+.1f")] for name, row in policies.items() if row.get("difference")
-    ]:
-        tables.append(table("Paired by start", ["policy", f"success minus {first_name}, points"], gains))
-    if crashes := [
-        [name, crash["task"] or "", str(crash["index"]), crash["cause"]]
-        for name, row in policies.items()
-        for crash in row.get("crashed", ())
-    ]:
-        tables.append(
-            table("Crashed, and left out of every figure", ["policy", "task", "episode", "cause"], crashes)
-        )
-    return tables
+def shown(built: report_tables.Table) -> Table:
+    result = table(built.title, built.headers, built.rows)
+    result.caption, result.caption_justify = built.note, "left"
+    return result
 
 
 def errors(title: str, readouts: Mapping[str, Mapping[str, Any]]) -> Table:
     """Rows of ``moment_errors``."""
-
-    def quartiles(values: Sequence[float] | None) -> str:
-        return "{1:.2f} [{0:.2f}, {2:.2f}]".format(*values) if values else "n/a"
 
     rows = [
         [
@@ -98,10 +48,12 @@ def errors(title: str, readouts: Mapping[str, Mapping[str, Any]]) -> Table:
 
 def describe(result: Mapping[str, Any]) -> list[Table]:
     """Any command's result."""
-    facts, tables = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2)), []
+    facts, tables = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2)), list[Table]()
     for key, value in result.items():
         if key == "policies" and isinstance(value, Mapping):
-            tables += [scores("Closed loop", value), *suite_tables(value)]
+            tables += map(shown, closed_loop(value))
+        elif key == "analyses":
+            tables += [shown(each) for name, found in value.items() for each in ANALYSES[name](found)]
         elif key == "held_out" and value:
             tables.append(errors(f"{value['contexts']} held-out contexts", {result["covariance"]: value}))
             for name, text in _diagnosis(value).items():

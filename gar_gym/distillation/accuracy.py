@@ -21,6 +21,18 @@ _MIN_DRAWS = 12
 _MIN_DRAWS_FOR_TAIL = 128
 
 
+def relative_errors(error: Float[Tensor, "contexts d"], true_mean: Float[Tensor, "contexts d"]) -> np.ndarray:
+    """``100 ‖error‖ / ‖μ̂‖`` at each context whose mean is not zero."""
+    size = true_mean.norm(dim=1)
+    return (100 * error.norm(dim=1) / size)[size > 0].numpy(force=True)
+
+
+def tail_ratios(variance: Float[Tensor, "contexts d"], true_variance: Float[Tensor, "contexts d"]) -> Tensor:
+    """``v / v̂`` at the largest 1% of the teacher's variances."""
+    largest = true_variance.flatten().topk(-(-true_variance.numel() // 100))
+    return (variance.flatten()[largest.indices] / largest.values)[largest.values > 0]
+
+
 def moment_errors(
     mean: Float[Tensor, "contexts d"],
     variance: Float[Tensor, "contexts d"],
@@ -32,14 +44,12 @@ def moment_errors(
     The tail ratio is the median of ``v / v̂`` over the largest 1% of the teacher's variances. Contexts whose
     mean is zero are left out, and a measure that nothing defines is None.
     """
-    size = true_mean.norm(dim=1)
 
     def quartiles(error: Tensor) -> list[float] | None:
-        percent = (100 * error.norm(dim=1) / size)[size > 0].numpy(force=True)
+        percent = relative_errors(error, true_mean)
         return np.percentile(percent, [25, 50, 75]).tolist() if percent.size else None
 
-    largest = true_variance.flatten().topk(-(-true_variance.numel() // 100))
-    ratios = (variance.flatten()[largest.indices] / largest.values)[largest.values > 0]
+    ratios = tail_ratios(variance, true_variance)
     return {
         "contexts": len(mean),
         "mean_error": quartiles(mean - true_mean),

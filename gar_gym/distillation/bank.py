@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -70,6 +71,10 @@ class Bank:
     def teacher_samples(self) -> int:
         return sum(self.counts[split] * self.samples[split] for split in Split)
 
+    def subset(self, contexts: int, samples: int) -> Bank:
+        """A view with so many evenly spaced fitting contexts, and only the first samples at each."""
+        return _Subset(self, contexts, samples)
+
     def missing_shards(self) -> int:
         return sum(not shard_path(self.folder, s, first).exists() for s in Split for first in self._firsts(s))
 
@@ -93,3 +98,48 @@ class Bank:
 
     def _firsts(self, split: Split) -> range:
         return range(0, self.counts[split], self._shard_sizes[split])
+
+
+class _Subset(Bank):
+    def __init__(self, whole: Bank, contexts: int, samples: int) -> None:
+        vars(self).update(vars(whole))
+        most, deepest, paired = (
+            whole.counts[Split.FITTING],
+            whole.samples[Split.FITTING],
+            whole.noise_scheme == "antithetic",
+        )
+        if (
+            whole_number("contexts", contexts) > most
+            or whole_number("samples", samples, 2) > deepest
+            or (paired and samples % 2)
+        ):
+            raise ValueError(
+                f"The bank has {most} fitting contexts with {deepest} samples{', in pairs' * paired}; "
+                f"it cannot give {contexts} with {samples}."
+            )
+        self._whole, self._kept = whole, torch.arange(contexts) * most // contexts
+        self._columns = torch.arange(samples)
+        if paired:
+            self._columns = torch.cat([torch.arange(samples // 2), deepest // 2 + torch.arange(samples // 2)])
+        self.counts = {**whole.counts, Split.FITTING: contexts}
+        self.samples = {**whole.samples, Split.FITTING: samples, Split.TUNING: samples}
+
+    def missing_shards(self) -> int:
+        return self._whole.missing_shards()
+
+    def shards(self, *splits: Split) -> Iterator[Shard]:
+        for split in splits or Split:
+            first = 0
+            for shard in self._whole.shards(split):
+                rows, first = torch.arange(len(shard.row)), first + len(shard.row)
+                if split is Split.FITTING:
+                    rows = rows[torch.isin(rows + first - len(rows), self._kept)]
+                parts = {
+                    name: part if name in ("scale", "noise") else part[rows]
+                    for name, part in vars(shard).items()
+                }
+                if split is not Split.EVALUATION:
+                    parts["samples"] = parts["samples"][:, self._columns]
+                    parts["draws"] = parts["draws"][:, : len(self._columns) // 2]
+                if len(rows):
+                    yield Shard(**parts)

@@ -124,8 +124,7 @@ class _Collector:
         self, teacher: FlowTeacher, source: Source, recipe: Recipe, seed: int, batch_size: int | None
     ) -> None:
         self.teacher, self.source, self.seed = teacher, source, seed
-        automatic = 4096 if teacher.device.type == "cuda" else 256
-        self.batch_size = whole_number("batch_size", automatic if batch_size is None else batch_size)
+        self.batch_size = whole_number("batch_size", teacher.usual_rows if batch_size is None else batch_size)
         self.antithetic = recipe.noise_scheme == "antithetic"
         self.probe_time = (
             min(round(recipe.probe_time * teacher.num_steps), teacher.num_steps - 1) / teacher.num_steps

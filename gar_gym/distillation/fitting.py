@@ -13,14 +13,17 @@ from gar_gym.distillation import paper, residual
 from gar_gym.distillation.accuracy import held_out_summary
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.contexts import Split
-from gar_gym.distillation.recipes import Recipe, resolve
+from gar_gym.distillation.recipes import MAX_FULL_COORDINATES, Recipe, resolve
 from gar_gym.distillation.targets import Targets, find_coordinates, gather
+from gar_gym.distributions import Gaussian
 from gar_gym.readouts import Readouts
 from gar_gym.teachers.fingerprint import differences
 from gar_wrappers.layout import whole_number
+from gar_wrappers.names import require_known
 
 _METHODS: dict[str, Any] = {"paper": paper, "residual": residual}
 _PAPER_SEED = 17
+_ROWS_FOR_CORRELATIONS = 256
 
 
 @torch.inference_mode(False)
@@ -43,6 +46,9 @@ def fit(
     banks = [each if isinstance(each, Bank) else Bank(each) for each in given]
     recipe = resolve(recipe, covariance=covariance, samples=samples)
     seed, device = whole_number("seed", seed, minimum=0), torch.device(device)
+    require_known("loss", recipe.loss, paper.LOSSES)
+    if recipe.loss != "original" and (recipe.network, recipe.covariance) != ("paper", "diagonal"):
+        raise ValueError(f"The loss {recipe.loss!r} is for the paper recipe's diagonal covariance only.")
     noise = _require_suitable(banks, recipe)
     method, coordinates = _METHODS[recipe.network], find_coordinates(banks)
     targets = gather(banks, partial(method.summarize, coordinates=coordinates, recipe=recipe), device)
@@ -54,6 +60,7 @@ def fit(
         readouts = Readouts(coordinates, noise, banks[0].teacher, *architecture).to(device)
         _standardize(readouts, targets)
         report = method.train(readouts.network, coordinates, targets, recipe, _PAPER_SEED + seed, progress)
+    readouts.average_factor = _average_factor(readouts, targets)
     readouts.requires_grad_(False).cpu()
     readouts.summary = {
         "recipe": recipe.name,
@@ -104,3 +111,25 @@ def _standardize(readouts: Readouts, targets: Targets) -> None:
     varies = spread > 1e-6 * mean.abs().amax(0)
     floor = 0.1 * spread[varies].median() if varies.any() else 1.0
     features *= readouts.feature_gain.copy_(varies / spread.clamp_min(floor))
+
+
+@torch.no_grad()
+def _average_factor(readouts: Readouts, targets: Targets) -> torch.Tensor | None:
+    """The Cholesky factor of the fitting contexts' average covariance; correlations from a sample."""
+    if not 0 < readouts.coordinates.size <= MAX_FULL_COORDINATES:
+        return None
+
+    def gaussian(rows: torch.Tensor) -> Gaussian:
+        return readouts.network(targets.features[rows], targets.one_step[rows], readouts.coordinates)[0]
+
+    fitting = targets.fitting
+    variance = torch.cat([gaussian(rows).variance() for rows in fitting.split(256)]).double().mean(0)
+    factors = (
+        gaussian(rows).factor().double()
+        for rows in fitting[:: len(fitting) // _ROWS_FOR_CORRELATIONS + 1].split(32)
+    )
+    covariance = torch.stack([(factor @ factor.mT).sum(0) for factor in factors]).sum(0)
+    rescale = (variance / covariance.diagonal()).sqrt()
+    return (
+        torch.linalg.cholesky(rescale[:, None] * covariance * rescale + 1e-9 * variance.diag()).float().cpu()
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,6 +58,20 @@ def diagonal_loss(variance: Float[Tensor, "contexts d"], target: Float[Tensor, "
     return (variance - target).square().mean() + LOG_PENALTY * (variance / target).log().square().mean()
 
 
+def _huber(values: Tensor) -> Tensor:
+    """The mean of ``u²`` within ±1, and of ``2|u| - 1`` beyond."""
+    return 2 * torch.nn.functional.huber_loss(values, torch.zeros_like(values))
+
+
+# The paper's loss for diagonal readouts, and the three of its ablation.
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "original": diagonal_loss,
+    "variance Huber": lambda v, target: _huber(v - target) + LOG_PENALTY * (v / target).log().square().mean(),
+    "log MSE": lambda v, target: (v / target).log().square().mean(),
+    "log Huber": lambda v, target: _huber((v / target).log()),
+}
+
+
 def full_loss(covariance: Float[Tensor, "contexts d d"], target: Float[Tensor, "contexts d d"]) -> Tensor:
     """``‖Σ - Σ̂‖² / d² + 0.1 mean ℓ²``, for covariances already scaled as in ``diagonal_loss``."""
     ratio = covariance.diagonal(dim1=1, dim2=2) / target.diagonal(dim1=1, dim2=2)
@@ -99,7 +114,7 @@ def train(
     def moment_loss(rows: Tensor) -> Tensor:
         gaussian = network.covariance(pooled[rows], unit.expand(len(rows), -1), unit)
         if not full:
-            return diagonal_loss(gaussian.variance(), target[rows])
+            return LOSSES[recipe.loss](gaussian.variance(), target[rows])
         factor = gaussian.factor()
         return full_loss(factor @ factor.mT, target[rows])
 

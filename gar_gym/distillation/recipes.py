@@ -24,6 +24,7 @@ class Recipe:
         budget: The most teacher chunks in all, if there is a limit.
         probe_time: How far along the flow the one pass is made, rounded to one of the teacher's steps.
         rounds: How many times the student is rolled out, given an environment.
+        loss: For the paper's diagonal readouts, also ``"variance Huber"``, ``"log MSE"`` or ``"log Huber"``.
         schedule: How the network is optimised.
     """
 
@@ -36,6 +37,7 @@ class Recipe:
     budget: int | None = None
     probe_time: float = 0.0
     rounds: int = 3
+    loss: str = "original"
 
     def __post_init__(self) -> None:
         for name, minimum in (("contexts", 1), ("samples", 2), ("rounds", 1)):

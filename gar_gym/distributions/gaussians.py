@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from copy import copy
 from functools import partial
 
 import torch
@@ -37,14 +36,8 @@ class Gaussian(ABC):
         """The marginal variances."""
 
     @abstractmethod
-    def affine(self, scale: Float[Tensor, " d"], shift: Float[Tensor, "*batch d"]) -> Gaussian:
+    def affine(self, scale: Float[Tensor, "*#batch #d"], shift: Float[Tensor, "*batch d"]) -> Gaussian:
         """The distribution of ``shift + scale * x``."""
-
-    def shifted(self, shift: Float[Tensor, "*batch d"]) -> Gaussian:
-        """The same covariance about another mean."""
-        moved = copy(self)
-        moved.loc = self.loc + shift
-        return moved
 
     def log_prob(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
         return -0.5 * (self.whiten(x - self.loc).square().sum(-1) + x.shape[-1] * _LOG_2PI) - self.log_det()
@@ -121,7 +114,8 @@ class FullGaussian(Gaussian):
         return self.scale_tril
 
     def affine(self, scale: Tensor, shift: Tensor) -> FullGaussian:
-        return FullGaussian(shift + scale * self.loc, scale[:, None] * self.scale_tril * scale.sign())
+        factor = scale.unsqueeze(-1) * self.scale_tril * scale.sign().unsqueeze(-2)
+        return FullGaussian(shift + scale * self.loc, factor)
 
 
 def on_columns(apply: Callable[[Tensor], Tensor], vectors: Tensor, batch_axes: int) -> Tensor:

@@ -32,7 +32,7 @@ def mean_interval(*tasks: Sequence[float], seed: int = 0) -> Interval:
     """The mean, averaged over tasks, with a percentile bootstrap interval from resampling within each."""
     arrays, rng = [np.asarray(values, dtype=float) for values in tasks], np.random.default_rng(seed)
     resamples = np.mean([_resampled_means(array, rng) for array in arrays], axis=0)
-    return _percentiles(np.mean([array.mean() for array in arrays]), resamples)
+    return percentile_interval(np.mean([array.mean() for array in arrays]), resamples)
 
 
 def success_difference(
@@ -56,7 +56,7 @@ def success_difference(
             resamples.append(_resampled_means(first - second, rng))
         else:
             resamples.append(_resampled_means(first, rng) - _resampled_means(second, rng))
-    return _percentiles(100 * np.mean(estimates), 100 * np.mean(resamples, axis=0))
+    return percentile_interval(100 * np.mean(estimates), 100 * np.mean(resamples, axis=0))
 
 
 def _outcomes(values: Sequence[float], task: Hashable) -> np.ndarray:
@@ -71,5 +71,5 @@ def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray
     return np.concatenate([rng.choice(values, (500, len(values))).mean(1) for _ in range(RESAMPLES // 500)])
 
 
-def _percentiles(estimate: Any, resamples: np.ndarray) -> Interval:
+def percentile_interval(estimate: Any, resamples: np.ndarray) -> Interval:
     return Interval(float(estimate), *np.percentile(resamples, [2.5, 97.5]).tolist())

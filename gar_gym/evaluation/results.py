@@ -31,6 +31,7 @@ def summarize(
     for name, evaluation in evaluations.items():
         gain = None if evaluation is baseline else evaluation.minus(baseline)
         rows[name] = {
+            "kind": _kind(policies[name]),
             **evaluation.summary(),
             "difference": gain and gain._asdict(),
             "latency_ms": latency[name],
@@ -39,6 +40,10 @@ def summarize(
         str(policy.teacher.device) if isinstance(policy, Policy) else "served" for policy in policies.values()
     }
     return {"device": ", ".join(sorted(devices)), "policies": rows}
+
+
+def _kind(policy: Actor) -> str:
+    return type(policy).__name__ if isinstance(policy, Policy) else policy.identity()["kind"]
 
 
 def _act(policy: Actor, name: str, observations: Mapping[str, Any]) -> Any:

@@ -29,6 +29,7 @@ class Readouts(LeanModule):
         noise: The fixed input ε★ of that pass.
         probe_time: How far along the flow that pass is made, from 0 at the noise.
         teacher: The fingerprint of the teacher that they were fitted to.
+        average_factor: The Cholesky factor of their covariance, averaged over the fitting contexts.
         summary: How they were fitted, and how well, as JSON.
     """
 
@@ -56,18 +57,20 @@ class Readouts(LeanModule):
             "probe_time": probe_time,
         }
         self.summary: dict[str, Any] = {}
+        self.average_factor: Float[Tensor, "d d"] | None = None
         self.network = NETWORKS[network](coordinates, features, covariance)
         self.register_buffer("noise", noise)
         self.register_buffer("feature_mean", torch.zeros(coordinates.layout.execute, features))
         self.register_buffer("feature_gain", torch.ones(features))
         self.adjustments = nn.ModuleList()
-        for hidden in adjustments:
-            self.adjust(Adjustment(self.network.input_size, coordinates, hidden))
+        for widths in adjustments:
+            self.adjust(Adjustment(coordinates, widths))
 
     def adjust(self, adjustment: Adjustment) -> None:
         """Add what fine-tuning learned."""
         self.adjustments.append(adjustment)
-        self.architecture["adjustments"] = [each.hidden for each in self.adjustments]
+        self.average_factor = None
+        self.architecture["adjustments"] = [each.widths for each in self.adjustments]
 
     def standardize(self, features: Float[Tensor, "... execute features"]) -> Tensor:
         return (features - self.feature_mean) * self.feature_gain
@@ -78,14 +81,15 @@ class Readouts(LeanModule):
         features = self.standardize(features)
         gaussian, commands = self.network.forward(features, one_step, self.coordinates)
         for adjustment in self.adjustments:
-            shift, commands = adjustment.forward(self.network.inputs(features), commands)
-            gaussian = gaussian.shifted(gaussian.color(shift))
+            shift, scale, commands = adjustment.forward(self.network.inputs(features), commands)
+            gaussian = gaussian.affine(scale, (1 - scale) * gaussian.loc + gaussian.color(shift))
         return gaussian, commands
 
     def save(self, folder: str | Path) -> None:
         """Write a policy to a new or empty folder."""
         with storage.new_folder(Path(folder)) as scratch:
-            storage.write_tensors(scratch / _WEIGHTS, self.state_dict())
+            average = {} if self.average_factor is None else {"average_factor": self.average_factor}
+            storage.write_tensors(scratch / _WEIGHTS, {**self.state_dict(), **average})
             manifest = {"readouts": self.architecture, "teacher": self.teacher, "summary": self.summary}
             storage.write_manifest(scratch, "policy", manifest)
 
@@ -99,6 +103,7 @@ class Readouts(LeanModule):
             layout = ActionLayout.from_dict(manifest["teacher"]["layout"])
             coordinates = Coordinates(layout, weights["coordinates.constant"], weights["coordinates.values"])
             readouts = cls(coordinates, weights["noise"], manifest["teacher"], **manifest["readouts"])
+            readouts.average_factor = weights.pop("average_factor", None)
             readouts.load_state_dict(weights)
             readouts.summary = manifest["summary"]
         return readouts.requires_grad_(False)

@@ -71,11 +71,15 @@ class PriorPolicy(policies.BasePolicy):
         measures: The mean KL and entropy of each minibatch since it was last cleared.
     """
 
+    HIDDEN: tuple[int, ...]
+    LEARNING_RATE: float
+    KL_COEF: float
+
     def __init__(
         self,
         interface: Interface,
         prior: GARPolicy | None,
-        net_arch: Sequence[int] | dict[str, Sequence[int]] = (256, 256),
+        net_arch: Sequence[int] | dict[str, Sequence[int]] | None = None,
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
     ) -> None:
@@ -85,6 +89,7 @@ class PriorPolicy(policies.BasePolicy):
             spaces.Dict(), chunks, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs or usual
         )
         self.interface, self.prior = interface, prior
+        net_arch = {"pi": self.HIDDEN, "vf": (256, 256)} if net_arch is None else net_arch
         self.widths = net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "vf": net_arch}
         self.frames = interface.history.frames if interface.history else 1
         self._vectors = vector_sizes(interface.whole_space, self.frames)

@@ -17,12 +17,13 @@ from gar_gym.acting import BasePolicy
 from gar_gym.policy import GARPolicy
 from gar_gym.sb3.collection import Collector, DecisionBuffer
 from gar_gym.sb3.environments import Interface, match
+from gar_gym.sb3.policies import Inputs
 from gar_gym.sb3.readout_policy import ReadoutPolicy
 from gar_gym.sb3.student_policy import Student, StudentPolicy
-from gar_gym.teachers.fingerprint import digest
 from gar_wrappers.text import TextAsBytes, restore_text
 
-DECISIONS_PER_UPDATE = 1024
+DECISIONS_PER_UPDATE = 2048
+_WARM_START_ROLLOUTS = 3
 # A KL beyond this factor of its target changes the weight by the same factor.
 _KL_BAND, _KL_COEF_RANGE = 1.5, (1e-6, 1e3)
 
@@ -38,10 +39,15 @@ class PriorPPO(PPO):
             ``"MultiInputPolicy"`` train a student with no teacher inside.
         env: An environment or a ``VecEnv``, which takes single actions or is wrapped by the prior.
         prior: It is left as it is, and is not saved.
-        kl_coef: A number, or a function of the progress remaining, from 1 to 0.
+        kl_coef: A number, or a function of the progress remaining, from 1 to 0. By default 0.002 for
+            readouts, and 0.02 for a student.
         kl_target: Adapt the weight after each update, to hold the KL near so many nats a decision.
-        warm_start: A student first imitates the prior, on one rollout of the prior's own.
-        n_steps: Decisions of each environment in a rollout; by default 1,024 in all.
+        warm_start: A student first imitates the prior, over one rollout of the prior's and two of its own.
+        learning_rate: By default 2e-3 for readouts, and 5e-5 for a student.
+        n_steps: Decisions of each environment in a rollout; by default 2,048 in all.
+
+    Attributes:
+        prior_kl: The mean KL in the last update, in nats a decision. It is logged as ``train/prior_kl``.
     """
 
     policy_aliases: ClassVar[dict[str, Any]] = {
@@ -57,20 +63,23 @@ class PriorPPO(PPO):
         policy: Any,
         env: Any,
         prior: GARPolicy | None = None,
-        kl_coef: float | Callable[[float], float] = 0.01,
+        kl_coef: float | Callable[[float], float] | None = None,
         *,
         kl_target: float | None = None,
         warm_start: bool = True,
-        learning_rate: float | Callable[[float], float] = 3e-4,
+        learning_rate: float | Callable[[float], float] | None = None,
         n_steps: int | None = None,
         batch_size: int | None = None,
-        n_epochs: int = 10,
-        gamma: float = 0.995,
-        gae_lambda: float = 0.9,
+        n_epochs: int = 5,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.5,
         device: str | torch.device = "auto",
         _init_setup_model: bool = True,
         **options: Any,
     ) -> None:
+        kind = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
+        learning_rate = kind.LEARNING_RATE if learning_rate is None else learning_rate
+        kl_coef = kind.KL_COEF if kl_coef is None else kl_coef
         if _init_setup_model:
             _require_settings(prior, kl_coef, kl_target, options)
             env = self._wrap_env(gym.make(env) if isinstance(env, str) else env)
@@ -79,7 +88,7 @@ class PriorPPO(PPO):
         self.prior, self.kl_coef, self.kl_target, self.warm_start = prior, kl_coef, kl_target, warm_start
         self._collector: Collector | None = None
         self._actor: BasePolicy | None = None
-        self._calibrated = False
+        self._calibrated, self.prior_kl = False, 0.0
         sizes: dict[str, Any] = {"n_steps": n_steps or 1, "batch_size": batch_size or 2, "n_epochs": n_epochs}
         super().__init__(
             policy,
@@ -96,7 +105,7 @@ class PriorPPO(PPO):
             assert prior is not None
             readouts = prior.readouts
             self.interface: Interface = match(env, prior)
-            self._prior_digest = digest(readouts.state_dict().values())
+            self._prior_digest = prior.readouts_digest()
             constant = readouts.coordinates.constant.numpy(force=True)
             self._prior_sizes = readouts.architecture["features"], readouts.network.input_size, constant
             self._setup_model()
@@ -157,12 +166,8 @@ class PriorPPO(PPO):
 
         self.policy.set_training_mode(False)
         callback.on_rollout_start()
-        if not self._calibrated and isinstance(self.policy, StudentPolicy):
-            if not self._collector.fill(rollout_buffer, on_step, by_prior=True):
-                return False
-            self._calibrate()
-            if self.warm_start:
-                self.policy.imitate(rollout_buffer.inputs())
+        if not self._calibrated and isinstance(self.policy, StudentPolicy) and not self._warm_up(on_step):
+            return False
         if not self._collector.fill(rollout_buffer, on_step):
             return False
         if not self._calibrated:  # only the critic reads these statistics, and it still gives zero
@@ -182,6 +187,7 @@ class PriorPPO(PPO):
         finally:
             self.ent_coef = ent_coef
         kl, entropy = torch.stack(policy.measures).mean(0).tolist()
+        self.prior_kl = kl
         self.logger.record("train/prior_kl", kl)
         self.logger.record("train/kl_coef", policy.kl_coef)
         self.logger.record("train/entropy_loss", -entropy)
@@ -195,6 +201,20 @@ class PriorPPO(PPO):
             )
             self.kl_coef = float(np.clip(policy.kl_coef * factor, *_KL_COEF_RANGE))
 
+    def _warm_up(self, on_step: Callable[..., bool]) -> bool:
+        """A rollout of the prior sets the student's units. It then imitates, at its own states too."""
+        assert self._collector is not None
+        seen: list[Inputs] = []
+        for number in range(_WARM_START_ROLLOUTS if self.warm_start else 1):
+            if not self._collector.fill(self.rollout_buffer, on_step, by_prior=number == 0):
+                return False
+            if number == 0:
+                self._calibrate()
+            if self.warm_start:
+                seen.append(self.rollout_buffer.inputs())
+                self.policy.imitate({key: torch.cat([each[key] for each in seen]) for key in seen[0]})
+        return True
+
     @torch.no_grad()
     def _calibrate(self) -> None:
         self.policy.calibrate(self.rollout_buffer.inputs())
@@ -205,7 +225,7 @@ class PriorPPO(PPO):
         if prior is None and not is_student:
             raise ValueError("A ReadoutPolicy runs on its prior: PriorPPO.load(path, prior=policy).")
         if prior is not None:
-            if digest(prior.readouts.state_dict().values()) != self._prior_digest:
+            if prior.readouts_digest() != self._prior_digest:
                 raise ValueError("This model was trained with another prior.")
             self.device = prior.teacher.device  # where its distributions are
         self._setup_lr_schedule()

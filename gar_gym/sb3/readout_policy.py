@@ -16,32 +16,42 @@ from gar_gym.sb3.environments import Interface
 from gar_gym.sb3.policies import Inputs, PriorPolicy, floats
 from gar_gym.teachers.observations import Batch
 
+# With all of the principal components, the actor memorises each decision's noise.
+_LEADING_COMPONENTS = 64
+
 
 class ReadoutPolicy(PriorPolicy):
     """The prior plus an ``Adjustment``, which starts at zero.
 
     Its motion is measured in the prior's own noise, ``z = L⁻¹(a - μ)``, where the prior is ``N(0, I)`` and
-    the student ``N(δ, I)``. Ratios and KLs are the same there, and the epochs need not even run the readouts.
+    the student ``N(δ, s² I)``. Ratios and KLs are the same there, and the epochs need not even run the
+    readouts.
     """
+
+    HIDDEN, LEARNING_RATE, KL_COEF = (64, 64), 2e-3, 0.002
 
     def __init__(self, interface: Interface, prior: GARPolicy, learning_rate: float, **options: Any) -> None:
         super().__init__(interface, prior, **options)
         readouts, layout = prior.readouts, interface.layout
         self.coordinates = Coordinates(layout, readouts.coordinates.constant.cpu())
-        self.adjustment = Adjustment(readouts.network.input_size, self.coordinates, self.widths["pi"])
+        inputs = readouts.network.input_size
+        if readouts.architecture["network"] == "residual":
+            inputs = min(inputs, _LEADING_COMPONENTS)
+        self.adjustment = Adjustment(self.coordinates, [inputs, *self.widths["pi"]])
         latents = floats(2, layout.execute, len(layout.commands))
         self._finish(readouts.network.input_size, {"latents": latents}, learning_rate)
 
     def get_distribution(self, inputs: Inputs) -> ChunkDistribution:
-        shift, commands = self.adjustment(inputs["summary"], self._prior_commands(inputs))
+        shift, scale, commands = self.adjustment(inputs["summary"], self._prior_commands(inputs))
         gaussian, unit = (
-            DiagonalGaussian(shift, torch.ones_like(shift)),
+            DiagonalGaussian(shift, scale.expand_as(shift)),
             shift.new_ones(self.interface.layout.shape),
         )
         return ChunkDistribution(gaussian, commands, self.coordinates, unit, 0 * unit, validate_args=False)
 
     def prior_kl(self, inputs: Inputs, distribution: ChunkDistribution) -> Float[Tensor, " rows"]:
-        motion = 0.5 * distribution.gaussian.loc.square().sum(-1)
+        shift = distribution.gaussian.loc
+        motion = distribution.gaussian.kl(DiagonalGaussian(torch.zeros_like(shift), torch.ones_like(shift)))
         return motion + distribution.commands.kl(self._prior_commands(inputs))
 
     def executed(self, actions: Tensor, prior: ChunkDistribution) -> Float[Tensor, "rows execute dim"]:

@@ -48,6 +48,7 @@ class StudentPolicy(PriorPolicy):
         sizes: The prior's feature width, the size of its readouts' input, and its constant coordinates.
     """
 
+    HIDDEN, LEARNING_RATE, KL_COEF = (256, 256), 5e-5, 0.02
     centre: Float[Tensor, "execute dim"]
     slope: Float[Tensor, "state execute*dim"]
     unit: Float[Tensor, "execute dim"]

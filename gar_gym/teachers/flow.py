@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import product
 from typing import Any
 
 import gymnasium as gym
@@ -130,6 +129,11 @@ class FlowTeacher:
         return not self.autocasts and self.placement()[1].itemsize >= 4 and all(size >= 4 for size in sizes)
 
     @property
+    def usual_rows(self) -> int:
+        """How many chunks one call of ``velocity`` takes, unless the user says otherwise."""
+        return 4096 if self.device.type == "cuda" else 256
+
+    @property
     def max_draws(self) -> int | None:
         """The most draws of one context in one call of ``velocity``, if there is a limit."""
         return None
@@ -170,31 +174,52 @@ class FlowTeacher:
         max_rows: int | None = None,
     ) -> Float[Tensor, "batch draws execute dim"]:
         """Integrate each noise draw to a chunk in teacher units, at most ``max_rows`` at a time."""
+
+        def integrate(shared: Any, x: Tensor, rows: np.ndarray | None, dtype: torch.dtype) -> Tensor:
+            for step in range(self.num_steps):
+                x = self._advance(shared, x, step / self.num_steps, 1 / self.num_steps, dtype)
+            return self.executed(x, batch, rows)
+
+        return self._in_blocks(integrate, batch, noise, condition, max_rows)
+
+    def field(
+        self,
+        batch: Batch,
+        x: Float[Tensor, "batch draws horizon noise_dim"],
+        time: float,
+        condition: Any = None,
+    ) -> Float[Tensor, "batch draws horizon noise_dim"]:
+        """The velocity towards the action, ``time`` of the way from noise, whichever way the model counts."""
+
+        def query(shared: Any, x: Tensor, _: Any, dtype: torch.dtype) -> Tensor:
+            return _finite(self._advance(shared, x, time, 1.0, dtype) - x, "velocity")
+
+        return self._in_blocks(query, batch, x, condition, self.usual_rows)
+
+    def _in_blocks(
+        self, compute: Callable[..., Tensor], batch: Batch, x: Tensor, condition: Any, max_rows: int | None
+    ) -> Tensor:
+        """Each call of ``compute`` takes contexts with equally many draws, one context after another."""
         device, dtype = self.placement()
-        contexts, draws = noise.shape[:2]
-        noise, max_rows = noise.to(device), max_rows or contexts * draws
-        # Each call takes whole contexts with equally many draws, or a part of one context's.
-        width = min(draws, max_rows, self.max_draws or draws)
-        width = math.ceil(draws / math.ceil(draws / width))
-        height, chunks = (
-            max_rows // width,
-            noise.new_empty(contexts, draws, *self.layout.shape, dtype=torch.float32),
-        )
+        contexts, draws = x.shape[:2]
+        x, max_rows = x.to(device), max_rows or contexts * draws
+        width = math.ceil(draws / math.ceil(draws / min(max_rows, self.max_draws or draws)))
+        bands = []
         with frozen(self._modules, device):
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
-            for top, left in product(range(0, contexts, height), range(0, draws, width)):
-                block, shared, rows = noise[top : top + height, left : left + width], condition, None
-                if block.shape[:2] != (contexts, 1):
-                    rows = np.arange(top, top + len(block)).repeat(block.shape[1])
-                    shared = self.select(condition, torch.from_numpy(rows).to(device), contexts)
-                x = block.flatten(0, 1)
-                for step in range(self.num_steps):
-                    x = self._advance(shared, x, step / self.num_steps, 1 / self.num_steps, dtype)
-                chunks[top : top + height, left : left + width] = self.executed(x, batch, rows).unflatten(
-                    0, block.shape[:2]
-                )
-        return chunks
+            for top in range(0, contexts, max_rows // width):
+                blocks = []
+                for block in x[top : top + max_rows // width].split(width, dim=1):
+                    shared, rows = condition, None
+                    if block.shape[:2] != (contexts, 1):
+                        rows = np.arange(top, top + len(block)).repeat(block.shape[1])
+                        shared = self.select(condition, torch.from_numpy(rows).to(device), contexts)
+                    blocks.append(
+                        compute(shared, block.flatten(0, 1), rows, dtype).unflatten(0, block.shape[:2])
+                    )
+                bands.append(torch.cat(blocks, dim=1))
+        return torch.cat(bands)
 
     def select(self, condition: Any, rows: Int[Tensor, " rows"], contexts: int) -> Any:
         """The condition of each row, given its context's index. Override it to share without copying."""

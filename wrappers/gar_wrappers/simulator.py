@@ -116,6 +116,16 @@ class SimulatorEnv(gym.Env):
             self._draw()
         return self._observe(raw), reward, terminated, truncated, {"is_success": success}
 
+    def object_positions(self) -> dict[str, np.ndarray]:
+        """Where each free body is, in metres."""
+        from mujoco import mjtJoint
+
+        model, data = self.simulator.sim.model, self.simulator.sim.data
+        bodies = model.jnt_bodyid[model.jnt_type == mjtJoint.mjJNT_FREE]
+        return {
+            model.body_id2name(body).removesuffix("_main"): data.body_xpos[body].copy() for body in bodies
+        }
+
     def render(self) -> Any:
         return self._picture(self._viewpoint, 256) if self.render_mode else None
 

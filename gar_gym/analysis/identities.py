@@ -1,0 +1,112 @@
+"""Moments read off the velocity field. They are exact where the teacher's target is Gaussian.
+
+They are those of the continuous flow, in the model's own ``x``; a few Euler steps give a narrower sampler.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from gar_gym.analysis.sampling import Contexts, percentiles
+from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers.observations import Batch
+from gar_wrappers.nests import map_leaves
+
+_STEP = 0.25  # of the central differences; the Gaussian's field is linear, so any would do
+
+
+def field_mean(
+    teacher: FlowTeacher, observation: Any, noise: Tensor | None = None
+) -> Float[Tensor, "horizon noise_dim"]:
+    """``μ = ε + v(c, ε, 0)``, for any target. ``noise`` is ``ε``, by default zero."""
+    batch = teacher.reader.read_one(observation)
+    noise = (torch.zeros(teacher.noise_shape) if noise is None else noise).to(teacher.device)
+    return noise + teacher.field(batch, noise[None, None], 0.0)[0, 0]
+
+
+def field_variance(
+    teacher: FlowTeacher, observation: Any, t: float = 0.5
+) -> Float[Tensor, "horizon noise_dim"]:
+    """Every variance from one more query, if the covariance is diagonal.
+
+    ``σ² = (1-t)(1 + (1-t)α) / (t(1 - tα))``, where ``α = (v - μ) / (x - tμ)``. A field that no Gaussian has
+    can give a negative answer.
+    """
+    batch, mean = teacher.reader.read_one(observation), field_mean(teacher, observation)
+    away = 1 - _require_between(t)  # one standard deviation of the noise, so never zero
+    slope = (teacher.field(batch, (t * mean + away)[None, None], t)[0, 0] - mean) / away
+    return (1 - t) * (1 + (1 - t) * slope) / (t * (1 - t * slope))
+
+
+def field_covariance(teacher: FlowTeacher, observation: Any, t: float = 0.5) -> Float[Tensor, "size size"]:
+    """``Σ = ((1-t)/t) (I - tA)⁻¹ (I + (1-t)A)``, with the Jacobian ``A`` from two queries for each
+    coordinate.
+    """
+    batch, mean = teacher.reader.read_one(observation), field_mean(teacher, observation)
+    identity = torch.eye(mean.numel(), device=mean.device)
+    queries = _require_between(t) * mean + _STEP * torch.cat([identity, -identity]).view(-1, *mean.shape)
+    ahead, behind = teacher.field(batch, queries[None], t)[0].flatten(1).double().chunk(2)
+    jacobian = (ahead - behind).T / (2 * _STEP)
+    covariance = (1 - t) / t * torch.linalg.solve(identity - t * jacobian, identity + (1 - t) * jacobian)
+    return ((covariance + covariance.T) / 2).float()
+
+
+def flow_identities(
+    teacher: FlowTeacher,
+    observations: Any,
+    *,
+    contexts: int = 32,
+    samples: int = 256,
+    t: float = 0.5,
+    episodes: Any = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Each identity's moments against those of the teacher's samples, on the executed continuous coordinates.
+
+    Errors are percentages of the sampled mean's norm, as percentiles 25, 50, 75 and 90 over contexts.
+    ``negative`` is the percentage of variances that came out below zero, and were taken as zero.
+    """
+    chosen = Contexts(teacher, observations, contexts, episodes=episodes, seed=seed)
+    commands = [command.index for command in teacher.layout.commands]
+    motion = [channel for channel in range(teacher.layout.dim) if channel not in commands]
+    errors, negative = [], []
+    for row, batch in chosen.each("Querying the field", progress):
+        observation = _only(batch)
+        spread, mean = torch.std_mean(chosen.samples(row, batch, max(samples, 2))[..., motion], 0)
+        field = field_mean(teacher, observation)
+        variances = torch.stack(
+            [
+                field_variance(teacher, observation, t),
+                field_covariance(teacher, observation, t).diagonal().view(field.shape),
+            ]
+        )
+        # Through the decoding, which may reorder or stretch.
+        points = torch.cat([field[None], field + variances.clamp_min(0).sqrt()])
+        centre, *ends = (teacher.executed(point[None], batch)[0][..., motion] for point in points)
+        gaps = [centre - mean, *((end - centre).abs() - spread for end in ends)]
+        errors.append([(100 * gap.norm() / mean.norm()).item() for gap in gaps])
+        negative.append(
+            (100.0 * (variances[:, : teacher.layout.execute, : teacher.layout.dim] < 0)).mean((1, 2)).tolist()
+        )
+    names = "mean, at t = 0", "SD, from one query", "SD, from the Jacobian"
+    shares = None, *torch.tensor(negative).mean(0).tolist()
+    rows = [
+        {"identity": name, "error": percentiles(error), "negative": share}
+        for name, error, share in zip(names, zip(*errors, strict=True), shares, strict=True)
+    ]
+    return {"contexts": len(chosen), "t": t, "rows": rows}
+
+
+def _only(batch: Batch) -> Any:
+    return map_leaves(lambda part: part[0], batch)
+
+
+def _require_between(t: float) -> float:
+    if not 0 < t < 1:
+        raise ValueError(f"The field shows a variance only for 0 < t < 1, got {t}.")
+    return t

@@ -1,0 +1,92 @@
+"""Contexts to analyse, and fresh teacher samples at them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from gar_gym.distillation import Bank
+from gar_gym.distillation.contexts import Split
+from gar_gym.distillation.sources import Source
+from gar_gym.progress import progress_bar
+from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers.flow import require_teacher
+from gar_gym.teachers.observations import Batch
+from gar_wrappers.layout import whole_number
+
+_FRESH_STREAM = 7  # apart from those that collection draws from
+
+
+class Contexts:
+    """Up to ``count`` of the observations, drawn at random; with ``bank``, of those that it held out.
+
+    Attributes:
+        rows: Their places in the observations.
+    """
+
+    def __init__(
+        self,
+        teacher: FlowTeacher,
+        observations: Any,
+        count: int,
+        *,
+        episodes: Any = None,
+        bank: Bank | None = None,
+        seed: int = 0,
+    ) -> None:
+        require_teacher(teacher)
+        self.teacher, self.seed = teacher, whole_number("seed", seed, minimum=0)
+        self._source = Source(teacher, observations, episodes)
+        pool = np.arange(self._source.size) if bank is None else self._held_out(bank)
+        chosen = np.random.default_rng(seed).choice(
+            pool, min(whole_number("contexts", count), len(pool)), False
+        )
+        self.rows: Int[np.ndarray, " contexts"] = np.sort(chosen)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def each(self, description: str, progress: bool) -> Iterator[tuple[int, Batch]]:
+        """Each one's row, and a batch of it alone."""
+        with progress_bar(description, len(self), progress) as advance:
+            for row in self.rows.tolist():
+                yield row, self._source.read(np.array([row]))
+                advance(1)
+
+    def samples(self, row: int, batch: Batch, count: int) -> Float[Tensor, "count execute dim"]:
+        """Independent chunks in teacher units, which depend only on the seed and the row."""
+        rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(_FRESH_STREAM, row)))
+        noise = torch.from_numpy(rng.standard_normal((1, count, *self.teacher.noise_shape), np.float32))
+        return self.teacher.sample(batch, noise, max_rows=self.teacher.usual_rows)[0]
+
+    def decoded(self, row: int, batch: Batch, count: int) -> Float[Tensor, "count execute dim"]:
+        """The same in the environment's units, on the CPU."""
+        scale, offset = self.teacher.units(batch)
+        return (offset.double() + scale * self.samples(row, batch, count).double()).cpu()
+
+    def _held_out(self, bank: Bank) -> Int[np.ndarray, " rows"]:
+        split = Split.EVALUATION if bank.counts[Split.EVALUATION] else Split.TUNING
+        shards = [(shard.row, shard.one_step[0], shard.noise) for shard in bank.shards(split)]
+        rows, (first, expected, noise) = torch.cat([rows for rows, *_ in shards]).numpy(), shards[0]
+        if rows.max() < self._source.size:
+            found = self.teacher.probe(self._source.read(first[:1].numpy()), noise, bank.probe_time)[1][
+                0
+            ].cpu()
+            if torch.allclose(found, expected, atol=1e-3 if self.teacher.is_precise else 0.1):
+                return rows
+        raise ValueError(
+            f"The bank at {bank.folder} was collected from other observations, or another teacher."
+        )
+
+
+def percentiles(values: Any, levels: tuple[int, ...] = (25, 50, 75, 90)) -> list[float] | None:
+    """Of the values that are defined; None if none is."""
+    defined = np.array(
+        [value for value in np.ravel(values) if value is not None and np.isfinite(value)], float
+    )
+    return np.percentile(defined, levels).tolist() if defined.size else None

@@ -1,0 +1,1 @@
+"""A run's results as tables, figures and one page."""

@@ -1,0 +1,65 @@
+"""The three answers that open a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gar_gym.report.runs import Finding
+from gar_gym.report.tables import interval
+
+
+class Answer(NamedTuple):
+    question: str
+    value: str
+    detail: str
+
+
+def answers(found: Sequence[Finding]) -> list[Answer]:
+    return [*_against_the_teacher(found), _gaussianity(found)]
+
+
+def _against_the_teacher(found: Sequence[Finding]) -> list[Answer]:
+    """From the first evaluation that has both the teacher and a GAR."""
+    for finding in (each for each in found if each.kind == "results"):
+        rows = finding.content["policies"]
+        teacher, gar = (
+            next((n for n in rows if rows[n].get("kind") == kind), None)
+            for kind in ("TeacherPolicy", "GARPolicy")
+        )
+        if teacher is None or gar is None:
+            continue
+        ours, theirs = rows[gar], rows[teacher]
+        speed = Answer(
+            "Speed gained",
+            f"{theirs['latency_ms'] / ours['latency_ms']:.1f}×",
+            f"{ours['latency_ms']:.2f} ms a call, against {theirs['latency_ms']:.2f} ms. Device: "
+            f"{finding.content['device']}.",
+        )
+        if not (ours["success"] and theirs["success"]):
+            rewards = [interval(row["best_reward"], ".3f") for row in (ours, theirs)]
+            detail = f"No success is reported. Best reward: {gar} {rewards[0]}, the teacher {rewards[1]}."
+            return [Answer("Success kept", "n/a", detail), speed]
+        rate, full = ours["success"]["estimate"], theirs["success"]["estimate"]
+        detail = (
+            f"{gar} succeeds in {rate:.1%} of {ours['episodes']} episodes, and the teacher in {full:.1%}."
+        )
+        if teacher == next(iter(rows)) and ours.get("difference"):
+            detail += f" Difference: {interval(ours['difference'], '+.1f')} points."
+        return [Answer("Success kept", f"{rate / full:.0%}" if full else "n/a", detail), speed]
+    advice = "Run gar evaluate with the teacher and a policy."
+    return [Answer(question, "not measured", advice) for question in ("Success kept", "Speed gained")]
+
+
+def _gaussianity(found: Sequence[Finding]) -> Answer:
+    result = next((each.content for each in found if each.kind == "diagnosis"), None)
+    if result is None:
+        return Answer("How Gaussian", "not measured", "Run gar diagnose.")
+    detail = f"{len(result['flagged'])} of {result['contexts']} contexts are flagged."
+    if rows := [row for row in result["rows"] if row["covariance"] == "full" and row["error"]]:
+        worst = max(rows, key=lambda row: row["error"][1])
+        detail += (
+            f" The median error in {worst['group']} is {worst['error'][1]:.1f}% of the command, where a true "
+            f"Gaussian shows {worst['control'][1]:.1f}%."
+        )
+    return Answer("How Gaussian", result["verdict"], detail)

@@ -1,0 +1,287 @@
+"""Results as tables of text, for the terminal, the page and files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+Result = Mapping[str, Any]
+
+
+class Table(NamedTuple):
+    """``name`` is for files. The first ``labels`` columns hold names, and the others figures."""
+
+    name: str
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    labels: int = 1
+
+
+def number(value: float | None, form: str) -> str:
+    return "n/a" if value is None else format(value, form)
+
+
+def interval(measure: Mapping[str, float] | None, form: str, factor: float = 1.0) -> str:
+    if measure is None:
+        return "n/a"
+    estimate, low, high = (format(factor * measure[key], form) for key in ("estimate", "low", "high"))
+    return f"{estimate} [{low}, {high}]"
+
+
+def quartiles(values: Sequence[float] | None) -> str:
+    return "{1:.2f} [{0:.2f}, {2:.2f}]".format(*values) if values else "n/a"
+
+
+def _at(values: Sequence[float] | None, place: int, form: str = ".2f") -> str:
+    return number(values[place] if values else None, form)
+
+
+def closed_loop(policies: Mapping[str, Result]) -> list[Table]:
+    """Success, reward and latency; success by task and by group; paired differences; and every crash."""
+
+    def cell(part: Result) -> str:
+        return interval(part["success"], ".1f", 100) + (
+            f" ({part['crashes']} crashed)" if part["crashes"] else ""
+        )
+
+    first_name, first = next(iter(policies.items()))
+    rows = [
+        [
+            name,
+            interval(row["success"], ".1f", 100),
+            interval(row["best_reward"], ".3f"),
+            f"{row['latency_ms']:.2f}",
+            f"{first['latency_ms'] / row['latency_ms']:.1f}x",
+        ]
+        for name, row in policies.items()
+    ]
+    title = f"Closed loop: {first['episodes'] + first.get('crashes', 0)} episodes each, with 95% intervals"
+    tables = [Table("success", title, ["policy", "success %", "best reward", "ms a call", "speed"], rows)]
+    for kind in ("task", "group"):
+        if len(names := first.get(f"{kind}s", ())) > 1:
+            rows = [[name, *(cell(row[f"{kind}s"][name]) for row in policies.values())] for name in names]
+            tables.append(Table(f"{kind}s", f"Success % by {kind}", [kind, *policies], rows))
+    if rows := [
+        [name, interval(row["difference"], "+.1f")] for name, row in policies.items() if row.get("difference")
+    ]:
+        tables.append(
+            Table("differences", "Paired by start", ["policy", f"success minus {first_name}, points"], rows)
+        )
+    crashes = [(name, crash) for name, row in policies.items() for crash in row.get("crashed", ())]
+    if rows := [[name, crash["task"] or "", str(crash["index"]), crash["cause"]] for name, crash in crashes]:
+        title = "Crashed, and left out of every figure"
+        tables.append(Table("crashes", title, ["policy", "task", "episode", "cause"], rows, labels=4))
+    return tables
+
+
+def _diagnosis(result: Result) -> list[Table]:
+    rows = [
+        [
+            row["group"],
+            row["covariance"],
+            _at(row["error"], 1),
+            _at(row["control"], 1),
+            _at(row["error"], 3),
+            f"{_at(row['distance'], 1, '.3g')} {row['unit']}",
+        ]
+        for row in result["rows"]
+    ]
+    note = (
+        f"Medians over {result['contexts']} contexts, with {result['samples']} samples each. The "
+        f"control is the error "
+        f"that a true Gaussian shows. {len(result['flagged'])} contexts are flagged for an error far "
+        f"above it; at "
+        f"{len(result['hollow'])} the teacher avoids its own mean."
+    )
+    headers = ["actions", "covariance", "error %", "control %", "90th pct. error %", "distance"]
+    return [
+        Table(
+            "gaussianity",
+            f"Sliced distance to a fitted Gaussian: {result['verdict']}",
+            headers,
+            rows,
+            note,
+            2,
+        )
+    ]
+
+
+def _identities(result: Result) -> list[Table]:
+    rows = [
+        [row["identity"], quartiles(row["error"]), number(row["negative"], ".1f")] for row in result["rows"]
+    ]
+    note = f"Median [quartiles] over {result['contexts']} contexts. Variances are read at t = {result['t']}."
+    headers = ["moment", "error %", "negative variances %"]
+    return [
+        Table(
+            "identities",
+            "Moments from the velocity field, against the teacher's samples",
+            headers,
+            rows,
+            note,
+        )
+    ]
+
+
+def _features(result: Result) -> list[Table]:
+    forms = {"cosine": ".5f", "centred_cosine": ".5f", "change": ".2f", "norm_change": "+.2f"}
+    rows = [
+        [row["of"], f"{row['t']:g}", *(number(row[key], form) for key, form in forms.items())]
+        for row in result["rows"]
+    ]
+    note = f"Means over {result['contexts']} contexts and {result['draws']} noisy inputs, each held fixed."
+    headers = ["of", "t", "cosine", "centred cosine", "change %", "norm change %"]
+    return [Table("features", "Change from t = 0", headers, rows, note)]
+
+
+def _moments(result: Result) -> list[Table]:
+    fits = result["fits"]
+    rows = [
+        [
+            name,
+            *(each for key in ("mean_error", "sd_error") for each in (quartiles(fit[key]), _at(fit[key], 3))),
+        ]
+        for name, fit in fits.items()
+    ]
+    note = (
+        f"Median [quartiles] over {result['contexts']} contexts, against {result['samples']} teacher samples."
+    )
+    if result["zero_means"]:
+        note += f" {result['zero_means']} contexts, whose mean is zero, are left out."
+    estimates = [("independent teacher samples", result["independent"]), *fits.items()]
+    tails = [
+        [name, number(each["tail_ratio"], ".3f"), number(each["tail_error"], ".1f")]
+        for name, each in estimates
+    ]
+    tables = [
+        Table(
+            "moments",
+            "Moment errors",
+            ["readouts", "mean error %", "90th pct.", "SD error %", "90th pct."],
+            rows,
+            note,
+        ),
+        Table(
+            "tails",
+            "The largest 1% of variances",
+            ["estimate", "tail ratio", "tail error %"],
+            tails,
+            "A ratio of 1 is exact.",
+        ),
+    ]
+    if rows := [[count, f"{value:.3g}"] for count, value in result["mean_stability"].items()]:
+        title = f"The mean of fewer samples, against that of {result['samples']}"
+        tables.append(Table("stability", title, ["samples", "mean squared difference"], rows))
+    return tables
+
+
+def _covariance(result: Result) -> list[Table]:
+    rows = [
+        [
+            f"{row['group']} ({row['unit']})",
+            f"{row['gar']:.3g}",
+            f"{row['fixed']:.3g}",
+            interval(row["reduction"], "+.3g"),
+        ]
+        for row in result["rows"]
+    ]
+    note = f"Mean sliced distance to the teacher, over {result['contexts']} contexts. Lower is better."
+    return [
+        Table(
+            "covariance",
+            "GAR against a fixed covariance",
+            ["actions", "GAR", "fixed", "reduction"],
+            rows,
+            note,
+        )
+    ]
+
+
+def _refits(name: str, title: str, keys: Sequence[str]) -> Callable[[Result], list[Table]]:
+    def build(result: Result) -> list[Table]:
+        rows = [
+            [
+                *(str(row[key]) for key in keys),
+                quartiles(row["mean_error"]),
+                quartiles(row["sd_error"]),
+                number(row["tail_ratio"], ".3f"),
+            ]
+            for row in result["rows"]
+        ]
+        return [
+            Table(
+                name,
+                title,
+                [*keys, "mean error %", "SD error %", "tail ratio"],
+                rows,
+                "Median [quartiles].",
+                2,
+            )
+        ]
+
+    return build
+
+
+def _diversity(result: Result) -> list[Table]:
+    rows = [
+        [
+            f"{100 * row['threshold']:g} cm",
+            row["measure"],
+            row["policy"],
+            f"{row['entropy']:.3f}",
+            interval(row["difference"], "+.3f"),
+        ]
+        for row in result["rows"]
+    ]
+    successes = ", ".join(f"{name} {count}" for name, count in result["successes"].items())
+    note = f"{result['runs']} runs from each of {result['scenes']} starts, failures included."
+    note += f" Successes: {successes}."
+    thresholds = sorted({row["threshold"] for row in result["counts"]})
+    middle = thresholds[len(thresholds) // 2]
+    counts = [
+        [
+            str(row["scene"]),
+            row["policy"],
+            "; ".join(f"{label}: {count}" for label, count in row["counts"].items()),
+        ]
+        for row in result["counts"]
+        if (row["threshold"], row["measure"]) == (middle, "first choice")
+    ]
+    headers = ["threshold", "measure", "policy", "entropy, bits", "minus the first policy"]
+    return [
+        Table("diversity", "The order in which objects move", headers, rows, note, 3),
+        Table(
+            "choices",
+            f"The first object to move {100 * middle:g} cm",
+            ["scene", "policy", "counts"],
+            counts,
+            labels=3,
+        ),
+    ]
+
+
+def fit_summaries(policies: Mapping[str, Result]) -> Table:
+    """From each policy's ``policy.json``."""
+    rows = []
+    for name, policy in policies.items():
+        summary, held_out = policy["summary"], policy["summary"].get("held_out") or {}
+        errors = (quartiles(held_out.get(key)) for key in ("mean_error", "sd_error"))
+        counts = (number(summary.get(key), ",") for key in ("fitting_contexts", "teacher_samples"))
+        rows.append([name, summary.get("recipe", ""), policy["readouts"]["covariance"], *counts, *errors])
+    headers = ["policy", "recipe", "covariance", "contexts", "teacher samples", "mean error %", "SD error %"]
+    note = "Against the bank's own held-out samples, whose noise inflates the SD error where they are few."
+    return Table("fits", "Fits", headers, rows, note, 3)
+
+
+ANALYSES: dict[str, Callable[[Result], list[Table]]] = {
+    "diagnosis": _diagnosis,
+    "moments": _moments,
+    "covariance": _covariance,
+    "sweep": _refits("sweep", "Fewer contexts, and fewer samples", ("contexts", "samples")),
+    "losses": _refits("losses", "The variance loss", ("loss", "seed")),
+    "identities": _identities,
+    "features": _features,
+    "diversity": _diversity,
+}
