@@ -20,13 +20,16 @@ from gar_gym.evaluation.results import summarize
 from gar_gym.teachers import FlowTransformer
 
 
-def main(out: Path = Path("runs/reference/libero"), episodes: int = 50) -> None:
+def distilled(out: Path) -> GARPolicy:
     teacher = FlowTransformer.load(TEACHERS / "libero").teacher()
-    tasks = suite(*EXPERTS, **STATE_ONLY)
     if not (out / "default").exists():
         distill(teacher, demonstrations(), bank=out / "bank").save(out / "default")
-    policy = GARPolicy.load(out / "default", teacher)
-    policies = {"teacher": TeacherPolicy(teacher), "raw one-step": policy.one_step(), "GAR": policy}
+    return GARPolicy.load(out / "default", teacher)
+
+
+def main(out: Path = Path("runs/reference/libero"), episodes: int = 50) -> None:
+    policy, tasks = distilled(out), suite(*EXPERTS, **STATE_ONLY)
+    policies = {"teacher": TeacherPolicy(policy.teacher), "raw one-step": policy.one_step(), "GAR": policy}
     evaluations = compare(policies, tasks, episodes, num_envs=2, parallel=True, out=out / "episodes")
     rich.print(*tables.describe(summarize(policies, evaluations, tasks[0].make_env)))
 

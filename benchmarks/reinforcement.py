@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -112,12 +113,12 @@ def main(
         experiment = EXPERIMENTS[name]
         prior, folder = rl_tasks.prior(experiment.task, out, pusht_zarr), out / experiment.task
         runs = [
-            kept(folder / f"{name}-{seed}.json", lambda: train(experiment, prior, seed))
+            kept(folder / f"{name}-{seed}.json", partial(train, experiment, prior, seed))
             for seed in seeds or experiment.seeds
         ]
         starts = {"teacher": TeacherPolicy(prior.teacher), "prior": prior}
         before = {
-            key: kept(folder / f"{key}.json", lambda: success(each, experiment))
+            key: kept(folder / f"{key}.json", partial(success, each, experiment))
             for key, each in starts.items()
         }
         after = [run["success"] for run in runs]

@@ -12,7 +12,6 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import rich
 import torch
@@ -23,29 +22,14 @@ from lerobot.policies.smolvla.modeling_smolvla import SmolVLAPolicy
 
 from benchmarks.small_smolvla import features
 from gar_gym import distill, load_teacher, verify
+from gar_gym.cli.bench import StillLife
 from gar_gym.cli.tables import table
-from gar_gym.evaluation import measure_latency
 from gar_gym.sb3 import PriorPPO, make_vec_env
 from gar_gym.teachers.observations import to_tensors
 from gar_gym.teachers.verification import made_up
 
 DRAWS = 32
 INSTRUCTION = "put both the alphabet soup and the tomato sauce in the basket"
-
-
-class Noise(gym.Env):
-    """It costs nothing to step, so that the teacher and the update are all that is timed."""
-
-    def __init__(self, space: gym.Space) -> None:
-        self.observation_space, self.action_space = space, gym.spaces.Box(-1, 1, (7,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.seen = made_up(self.observation_space, INSTRUCTION, self.np_random)
-        return self.seen, {}
-
-    def step(self, action):
-        return self.seen, float(action[0]), False, False, {}
 
 
 def save(folder: Path) -> None:
@@ -79,7 +63,7 @@ def main(folder: Path = Path("runs/smolvla-full"), device: str = "cpu") -> None:
     rows = [["gar verify, s", f"{timed(lambda: checks.extend(verify(teacher))):.1f}"]]
     rows += [[f"error, {check.name}", f"{check.error:.4f}"] for check in checks]
 
-    def own(_: object = None) -> object:
+    def own() -> object:
         return teacher.own_inference(to_tensors(batch, teacher.device, torch.float32), noise).cpu()
 
     def shared() -> object:
@@ -98,19 +82,9 @@ def main(folder: Path = Path("runs/smolvla-full"), device: str = "cpu") -> None:
     )
 
     policy = distill(teacher, contexts, samples=2)
-    latency = measure_latency({"own": own, "GAR": policy.act}, contexts, repeats=5)
-    rows.append(
-        [
-            "act, ms",
-            f"{latency['GAR']:.0f} ({latency['own'] / latency['GAR']:.2f}x its own {latency['own']:.0f})",
-        ]
-    )
-    model = PriorPPO(
-        "ReadoutPolicy",
-        make_vec_env(lambda: Noise(teacher.observation_space), 2, chunks=policy),
-        policy,
-        n_steps=8,
-    )
+    # It costs nothing to step, so that the teacher and the update are all that is timed.
+    env = make_vec_env(lambda: StillLife(teacher.observation_space, contexts[0], 7), 2, chunks=policy)
+    model = PriorPPO("ReadoutPolicy", env, policy, n_steps=8)
     updates, train = [], model.train
     model.train = lambda: updates.append(timed(train))
     seconds = timed(lambda: model.learn(1))

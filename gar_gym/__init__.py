@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gar_gym.cluster import Cluster as Cluster
     from gar_gym.datasets import read_demonstrations as read_demonstrations
     from gar_gym.distillation import Bank as Bank
     from gar_gym.distillation import collect as collect
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "ActionLayout": "gar_wrappers",
     "Bank": "gar_gym.distillation",
+    "Cluster": "gar_gym.cluster",
     "Command": "gar_wrappers",
     "FlowTeacher": "gar_gym.teachers",
     "GARPolicy": "gar_gym.policy",

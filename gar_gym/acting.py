@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -15,6 +16,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.stepwise import StepwiseActor
+from gar_gym.teachers.compilation import Graph, WholeGraph, reads_text, with_compiled_velocity
 from gar_gym.teachers.fingerprint import fingerprint
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_gym.teachers.observations import Batch, batch_size, readers
@@ -119,10 +121,32 @@ class BasePolicy(ABC):
 class Policy(BasePolicy):
     """A policy that is built on a teacher."""
 
+    # The methods that `compile` replaces, by what they take.
+    _OF_BATCHES: tuple[str, ...] = ("_chunks",)
+    _OF_TENSORS: tuple[str, ...] = ()
+
     def __init__(self, teacher: FlowTeacher, seed: int | None = None) -> None:
         require_teacher(teacher)
         super().__init__(teacher.layout, teacher.observation_space, teacher.history, seed)
         self.teacher = teacher
+        self._eager: Any = None  # the policy that this one was compiled from
+
+    def compile(self: Self) -> Self:
+        """A copy that acts the same, to rounding, with less latency: ``torch.compile`` and CUDA graphs.
+
+        It compiles at its first call, and once more when the batch size or a prompt's length first changes.
+        The weights must not change after that. On a CPU it needs a C++ compiler.
+        """
+        eager = self._eager or self
+        other = copy(eager)
+        other._eager, other._rng = eager, deepcopy(self._rng)
+        if reads_text(eager.teacher):
+            other.teacher = with_compiled_velocity(eager.teacher)
+            graphs = {name: Graph(getattr(eager, name), eager.teacher) for name in self._OF_TENSORS}
+        else:
+            graphs = {name: WholeGraph(getattr(eager, name), eager.teacher) for name in self._OF_BATCHES}
+        vars(other).update(graphs)
+        return other
 
     def to(self: Self, device: str | torch.device) -> Self:
         """Move the policy, and with it the teacher's model."""

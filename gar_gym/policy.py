@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from copy import copy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from gar_gym import hub, sharing
 from gar_gym.acting import Policy
 from gar_gym.distributions import ChunkDistribution, Coordinates
 from gar_gym.readouts import Readouts
 from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.fingerprint import digest, require_same_teacher
 from gar_gym.teachers.observations import Batch, batch_size
+from gar_gym.teachers.origins import BUNDLED, teacher_of
 
 
 class GARPolicy(Policy):
@@ -24,6 +27,8 @@ class GARPolicy(Policy):
     ``distill`` makes one. The constructor joins a teacher to readouts from ``fit``, and refuses readouts
     that were fitted to another.
     """
+
+    _OF_BATCHES, _OF_TENSORS = ("_chunks", "teacher_pass"), ("_draw",)
 
     def __init__(self, teacher: FlowTeacher, readouts: Readouts, seed: int | None = None) -> None:
         super().__init__(teacher, seed)
@@ -39,8 +44,8 @@ class GARPolicy(Policy):
         return self.distribution(observation).log_prob(chunk)
 
     def with_readouts(self, readouts: Readouts, seed: int | None = None) -> GARPolicy:
-        """A policy on the same teacher, from readouts that were derived from ours."""
-        other = copy(self)
+        """An uncompiled policy on the same teacher, from readouts that were derived from ours."""
+        other = copy(self._eager or self)
         other.readouts = readouts
         other.seed(seed)
         return other
@@ -66,6 +71,50 @@ class GARPolicy(Policy):
         """Open a saved policy on the teacher that it was distilled from."""
         return cls(teacher, Readouts.load(folder), seed)
 
+    def save_pretrained(self, folder: str | Path, teacher: str | None = None) -> None:
+        """``save``, with a model card, and with the teacher itself if that is a ``FlowTransformer``.
+
+        Args:
+            teacher: The name that opens the teacher, if not the one that it was opened by: a folder, a Hub
+                name, ``module:function`` or ``file.py:function``.
+        """
+        sharing.save_pretrained(self.teacher, self.readouts, Path(folder), teacher, public=False)
+
+    def push_to_hub(
+        self, repo_id: str, teacher: str | None = None, *, private: bool = True, token: str | None = None
+    ) -> str:
+        """Upload what ``save_pretrained`` writes to ``owner/name``, and return the commit's address."""
+        from huggingface_hub import HfApi  # slow to import
+
+        with TemporaryDirectory() as scratch:
+            sharing.save_pretrained(self.teacher, self.readouts, Path(scratch), teacher, public=True)
+            api = HfApi(token=token)
+            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            stale = f"{BUNDLED}/*"  # an earlier policy's teacher would be opened in place of this one's
+            return str(api.upload_folder(repo_id=repo_id, folder_path=scratch, delete_patterns=stale))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | Path,
+        teacher: FlowTeacher | None = None,
+        *,
+        revision: str | None = None,
+        device: str | torch.device | None = None,
+        trust_remote_code: bool = False,
+        seed: int | None = None,
+    ) -> GARPolicy:
+        """Open a folder or a Hub name, and the teacher that it names.
+
+        Args:
+            trust_remote_code: Allow a teacher that is a function, or a checkpoint with code of its own.
+        """
+        readouts = Readouts.load(folder := hub.fetch("policy", name, revision))
+        policy = cls(
+            teacher or teacher_of(folder, readouts.origin, device, trust_remote_code), readouts, seed
+        )
+        return policy.to(device) if device else policy
+
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "readouts": self.readouts_digest()}
 
@@ -74,11 +123,14 @@ class GARPolicy(Policy):
 
     def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
         outputs = self.teacher_pass(batch)
-        with torch.inference_mode():
-            distribution = self.read_out(*outputs)
-            if noise is None:
-                return distribution.mode
-            return distribution.from_noise(noise.to(distribution.scale.device), mean_only)
+        with torch.no_grad() if torch.compiler.is_compiling() else torch.inference_mode():
+            return self._draw(outputs, noise, mean_only)
+
+    def _draw(self, outputs: tuple[Tensor, ...], noise: Tensor | None, mean_only: bool) -> Tensor:
+        distribution = self.read_out(*outputs)
+        if noise is None:
+            return distribution.mode
+        return distribution.from_noise(noise.to(distribution.scale.device), mean_only)
 
     def teacher_pass(
         self, batch: Batch, single: bool = False, condition: Any = None

@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
+import filelock
 import safetensors.torch
 import torch
 from torch import Tensor
 
 FORMAT_VERSION = 1
+MAX_JSON_BYTES, MAX_TENSOR_BYTES = 2**26, 2**31
 _SCRATCH = ".*.partial"  # what a killed writer leaves behind
+_DAMAGE = (
+    safetensors.SafetensorError,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 class OutputExistsError(FileExistsError, ValueError):
@@ -35,38 +47,84 @@ def require_vacant(folder: Path, ours: str = _SCRATCH) -> None:
 
 
 @contextmanager
-def _staged(path: Path) -> Iterator[Path]:
-    """Yield a scratch path beside ``path``, which takes its name only if the block succeeds."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+def _locked(lock: Path, folder: Path) -> Iterator[None]:
+    """The system frees the lock of a process that is killed."""
+    held = filelock.FileLock(lock, timeout=0)
     try:
-        yield scratch
-        scratch.replace(path)
+        held.acquire()
+    except filelock.Timeout:
+        raise OutputExistsError(
+            f"Another process is writing to {folder}. Wait for it, or choose another output folder."
+        ) from None
+    try:
+        yield
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            lock.unlink()
+        held.release()
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Refuse a second writer to a folder that fills over time. One that stays empty is not left behind."""
+    if folder.is_file():
+        require_vacant(folder)
+    is_new, lock = not folder.exists(), folder / ".lock.partial"
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with _locked(lock, folder):
+            yield
+    finally:
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
 
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a folder to fill, whose files appear at ``folder`` only once all are written."""
     require_vacant(folder)
-    if not folder.exists():
-        with _staged(folder) as scratch:
-            scratch.mkdir()
-            yield scratch
-        return
+    target = folder.resolve()
     # An existing folder may be a mount point or the working directory, so it is filled, not replaced.
-    with TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as name:
-        yield Path(name)
-        for path in sorted(Path(name).iterdir(), key=lambda path: path.suffix == ".json"):  # manifests last
-            path.replace(folder / path.name)
+    home = target if target.exists() else target.parent
+    home.mkdir(parents=True, exist_ok=True)
+    scratch = home / f".{zlib.crc32(os.fsencode(target.name)):08x}.partial"
+    with _locked(scratch.with_suffix(".lock.partial"), folder):
+        require_vacant(folder)
+        shutil.rmtree(scratch, ignore_errors=True)  # a killed writer's
+        scratch.mkdir()
+        try:
+            yield scratch
+            if home != target:
+                scratch.replace(target)
+                return
+            for path in sorted(scratch.iterdir(), key=lambda path: path.suffix == ".json"):  # manifests last
+                path.replace(target / path.name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with _staged(path) as scratch:
-        scratch.write_bytes(content)
+    """The file takes its name only once it is whole, and on the disk."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with scratch.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(f"it has {size / 2**20:,.0f} MB, and the limit is {limit // 2**20:,} MB")
+    return path.read_bytes()
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -86,13 +144,15 @@ def reading(path: Path) -> Iterator[None]:
     """Report a failure to make sense of ``path`` as damage to it."""
     try:
         yield
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{path} is truncated or damaged ({type(error).__name__}: {error}).") from error
+    except _DAMAGE as error:
+        raise ValueError(
+            f"{path} is truncated or damaged ({type(error).__name__}: {error!s:.500})."
+        ) from error
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     with reading(path):
-        tensors = safetensors.torch.load(path.read_bytes())
+        tensors = safetensors.torch.load(read_bytes(path, MAX_TENSOR_BYTES))
         for name, tensor in tensors.items():
             if not torch.isfinite(tensor).all():
                 raise ValueError(f"{name} contains NaN or infinity")
@@ -109,7 +169,7 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"No {kind} at {folder}: expected a folder that holds {path.name}.")
     with reading(path):
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_bytes(path, MAX_JSON_BYTES))
         found, version = content["format"], content["version"]
     if found != f"gar-{kind}":
         raise ValueError(f"{path} is not a gar-gym {kind}: its format is {found!r}.")
@@ -134,9 +194,11 @@ def require_resumable(folder: Path, kind: str, settings: Mapping[str, Any]) -> N
         )
 
 
-def start_or_resume(folder: Path, kind: str, settings: Mapping[str, Any]) -> None:
-    """Mark ``folder`` as holding work with these settings. Call it once there is something to write."""
+def start_or_resume(folder: Path, kind: str, settings: Mapping[str, Any], **notes: Any) -> None:
+    """Mark ``folder`` as holding work with these settings. Call it once there is something to write.
+
+    ``notes`` are kept beside them, and may differ when the work resumes.
+    """
     require_resumable(folder, kind, settings)
     if not (folder / f"{kind}.json").is_file():
-        with new_folder(folder) as scratch:
-            write_manifest(scratch, kind, settings)
+        write_manifest(folder, kind, {**settings, **notes})

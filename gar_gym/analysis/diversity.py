@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import compress, product
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -72,20 +73,20 @@ def order_diversity(
     Every attempt counts, failures included; a tie, and no movement, are first choices of their own.
     """
     scenes, runs = whole_number("scenes", scenes), whole_number("runs", runs, minimum=2)
-    paths: dict[str, list[list[Any]]] = {name: [[] for _ in range(scenes)] for name in policies}
-    successes = dict.fromkeys(policies, 0)
+    found: dict[str, list[list[_Run]]] = {name: [[] for _ in range(scenes)] for name in policies}
     with progress_bar("Repeating starts", len(policies) * scenes * runs, progress) as advance:
-        for name, policy in policies.items():
-            for scene in range(scenes):
-                one_start = partial(_OneStart, make_env, seed + scene, scene, paths[name][scene])
-                for episode in rollout(policy, one_start, runs, seed=seed + scene, num_envs=num_envs):
-                    successes[name] += bool(episode.success)
-                    advance(1)
+        for scene, (name, policy) in product(range(scenes), policies.items()):
+            own, first = found[name][scene], next(iter(found.values()))[scene]
+            one_start = partial(_OneStart, make_env, seed + scene, scene, own)
+            for _ in rollout(policy, one_start, runs, seed=seed + scene, num_envs=num_envs):
+                _require_same_start(first[0], own[-1])
+                advance(1)
+    successes = {name: sum(run.success for each in by for run in each) for name, by in found.items()}
     rows, counts = [], []
     for threshold in thresholds:
         orders = {
-            name: {n: [movement_order(p, threshold) for p in each] for n, each in enumerate(by)}
-            for name, by in paths.items()
+            name: {n: [movement_order(run.paths, threshold) for run in each] for n, each in enumerate(by)}
+            for name, by in found.items()
         }
         for measure, depth in (("first choice", 1), ("full order", None)):
             labels = {
@@ -100,39 +101,53 @@ def order_diversity(
                 bits = [float(_bits(_frequencies(each, scene))) for scene, each in by_scene.items()]
                 key = {"threshold": threshold, "measure": measure, "policy": name}
                 rows.append({**key, "entropy": float(np.mean(bits)), "scenes": bits, "difference": gain})
-                counts += [
-                    {**key, "scene": n, "counts": dict(Counter(each).most_common())}
-                    for n, each in by_scene.items()
-                ]
+                for scene, each in by_scene.items():
+                    won = compress(each, (run.success for run in found[name][scene]))
+                    tallies = {"counts": _tally(each), "successful": _tally(won)}
+                    counts.append({**key, "scene": scene, **tallies})
     return {"scenes": scenes, "runs": runs, "successes": successes, "rows": rows, "counts": counts}
 
 
+class _Run(NamedTuple):
+    paths: dict[str, Float[np.ndarray, "steps 3"]]
+    success: bool
+
+
+def _require_same_start(first: _Run, other: _Run) -> None:
+    if any(np.abs(path[0] - other.paths[name][0]).max() > 1e-4 for name, path in first.paths.items()):
+        raise ValueError("Two runs of one scene began differently. The environment must obey reset(seed=).")
+
+
+def _tally(labels: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(labels).most_common())
+
+
 class _OneStart(gym.Wrapper):
-    """Every reset gives the same scene. Each finished episode's object paths are added to ``paths``."""
+    """Every reset gives the same scene. Each finished episode is added to ``runs``."""
 
     reads_images = False
 
-    def __init__(self, make_env: MakeEnv, seed: int, scene: int, paths: list[Any]) -> None:
+    def __init__(self, make_env: MakeEnv, seed: int, scene: int, runs: list[_Run]) -> None:
         super().__init__(make_env())
         if not self.has_wrapper_attr("object_positions"):
             raise TypeError(f"{self.env} has no method object_positions(), so nothing shows what moved.")
-        self._seed, self._scene, self._paths = seed, scene, paths
+        self._seed, self._scene, self._runs = seed, scene, runs
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         official = len(getattr(self.unwrapped, "initial_states", ()))
         result = self.env.reset(
             seed=self._seed, options={"initial_state": self._scene % official} if official else None
         )
-        self._steps = [self._positions()]
+        self._steps, self._success = [self._positions()], False
         return result
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         result = self.env.step(action)
         self._steps.append(self._positions())
+        self._success |= bool(result[4].get("is_success"))
         if result[2] or result[3]:
-            self._paths.append(
-                {name: np.array([step[name] for step in self._steps]) for name in self._steps[0]}
-            )
+            paths = {name: np.array([step[name] for step in self._steps]) for name in self._steps[0]}
+            self._runs.append(_Run(paths, self._success))
         return result
 
     def _positions(self) -> dict[str, np.ndarray]:

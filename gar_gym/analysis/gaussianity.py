@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -49,12 +49,12 @@ def diagnose(
     (the error that a true Gaussian would show).
 
     Args:
-        groups: Channels that share a unit. By default translation and rotation for an arm, or all the motion.
+        groups: Channels that share a unit; ``groups_for`` has the default.
         controls: How many true Gaussians are put through the same procedure at each context.
     """
     half, controls = whole_number("samples", samples, MIN_SAMPLES) // 2, whole_number("controls", controls)
     chosen = Contexts(teacher, observations, contexts, episodes=episodes, seed=seed)
-    slicers = _slicers(teacher, groups, seed)
+    slicers = _slicers(chosen, groups)
     generator, measured, flagged, hollows = torch.Generator().manual_seed(seed), defaultdict(list), [], []
     for row, batch in chosen.each("Comparing with Gaussians", progress):
         chunks, excess = chosen.decoded(row, batch, 2 * half), False
@@ -64,8 +64,10 @@ def diagnose(
             size = slicer.magnitude(points[half:])
             measured[number, covariance].append((distance, control, size or np.nan))
             excess |= covariance == "full" and distance > FLAG_RATIO * control + 1e-6 * size
-        flagged += [row] * excess
-        hollows += [row] * any(hollow(slicer.group.of(chunks)[None, :128]).item() for slicer in slicers)
+        # In many dimensions, slices dilute two modes of one channel; the gap between them still shows.
+        is_hollow = any(hollow(slicer.group.of(chunks)[None, :128]).item() for slicer in slicers)
+        flagged += [row] * (excess or is_hollow)
+        hollows += [row] * is_hollow
     rows = []
     for (number, covariance), values in measured.items():
         distance, control, size = np.transpose(values)
@@ -110,7 +112,9 @@ def covariance_fit(
     """
     samples, fixed = whole_number("samples", samples, MIN_SAMPLES), FixedCovariancePolicy(policy)
     chosen = Contexts(policy.teacher, observations, contexts, episodes=episodes, bank=bank, seed=seed)
-    slicers, distances = _slicers(policy.teacher, groups, seed), []
+    slicers, distances = _slicers(chosen, groups), []
+    if len(chosen) < 2:
+        raise ValueError("An interval over contexts needs at least 2 of them.")
     cells = torch.arange(int(np.prod(policy.layout.shape))).view(policy.layout.shape)
     for row, batch in chosen.each("Comparing covariances", progress):
         chunks, distribution = chosen.decoded(row, batch, samples), policy.distribution(batch)
@@ -133,12 +137,13 @@ def covariance_fit(
             slicers, np.reshape(distances, (-1, len(slicers), 2)).transpose(1, 2, 0), strict=True
         )
     ]
-    return {"contexts": len(chosen), "samples": samples, "rows": rows}
+    return {"contexts": len(chosen), "held_out": chosen.held_out, "samples": samples, "rows": rows}
 
 
-def _slicers(teacher: FlowTeacher, groups: Sequence[ActionGroup] | None, seed: int) -> list[Slicer]:
-    layout = teacher.layout
-    return [Slicer(group, layout.execute * len(group.channels), seed) for group in groups_for(layout, groups)]
+def _slicers(contexts: Contexts, groups: Sequence[ActionGroup] | None) -> list[Slicer]:
+    layout, few = contexts.teacher.layout, islice(contexts.each("", progress=False), 8)
+    groups = groups_for(layout, groups, torch.cat([contexts.decoded(*each, 2) for each in few]))
+    return [Slicer(group, layout.execute * len(group.channels), contexts.seed) for group in groups]
 
 
 def _distance_and_control(

@@ -22,6 +22,10 @@ class ActionGroup:
     scale: float = 1.0
     clip: float | None = None
 
+    def __post_init__(self) -> None:
+        if not all(0 < size < math.inf for size in (self.scale, 1 if self.clip is None else self.clip)):
+            raise ValueError(f"The group {self.name!r} needs a positive scale and clip.")
+
     def of(self, chunks: Float[Tensor, "... execute dim"]) -> Float[Tensor, "... coordinates"]:
         return chunks[..., list(self.channels)].flatten(-2)
 
@@ -36,16 +40,17 @@ ARM_GROUPS = (
 )
 
 
-def groups_for(layout: ActionLayout, groups: Sequence[ActionGroup] | None) -> Sequence[ActionGroup]:
-    """By default an arm's two, for robosuite's, LIBERO's or RoboCasa's layout; else all the motion."""
+def groups_for(
+    layout: ActionLayout, groups: Sequence[ActionGroup] | None, chunks: Float[Tensor, "samples execute dim"]
+) -> Sequence[ActionGroup]:
+    """By default all the motion; but an arm's two where the layout, and these chunks, fit its controller."""
     commands = [command.index for command in layout.commands]
     motion = [channel for channel in range(layout.dim) if channel not in commands]
     if groups is None:
-        groups = (
-            ARM_GROUPS
-            if (layout.dim, commands) in ((7, [6]), (12, [6, 11]))
-            else [ActionGroup("motion", motion)]
-        )
+        is_arm = (layout.dim, commands) in ((7, [6]), (12, [6, 11])) and chunks[..., :6].abs().max() < 2
+        groups = ARM_GROUPS if is_arm else [ActionGroup("motion", motion)]
+    if not groups or len({group.name for group in groups}) < len(groups):
+        raise ValueError("There must be at least one group, and each needs its own name.")
     for group in groups:
         if not group.channels or not set(group.channels) <= set(motion):
             raise ValueError(

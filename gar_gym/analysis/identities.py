@@ -7,13 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.analysis.sampling import Contexts, percentiles
+from gar_gym.analysis.sliced import symmetric_root
 from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.observations import Batch
+from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import map_leaves
 
 _STEP = 0.25  # of the central differences; the Gaussian's field is linear, so any would do
@@ -74,25 +77,22 @@ def flow_identities(
     chosen = Contexts(teacher, observations, contexts, episodes=episodes, seed=seed)
     commands = [command.index for command in teacher.layout.commands]
     motion = [channel for channel in range(teacher.layout.dim) if channel not in commands]
-    errors, negative = [], []
+    if not motion:
+        raise ValueError("This teacher has only commands, so no moments to read.")
+    errors, negative, samples = [], [], whole_number("samples", samples, minimum=2)
     for row, batch in chosen.each("Querying the field", progress):
         observation = _only(batch)
-        spread, mean = torch.std_mean(chosen.samples(row, batch, max(samples, 2))[..., motion], 0)
-        field = field_mean(teacher, observation)
-        variances = torch.stack(
-            [
-                field_variance(teacher, observation, t),
-                field_covariance(teacher, observation, t).diagonal().view(field.shape),
-            ]
-        )
-        # Through the decoding, which may reorder or stretch.
-        points = torch.cat([field[None], field + variances.clamp_min(0).sqrt()])
-        centre, *ends = (teacher.executed(point[None], batch)[0][..., motion] for point in points)
-        gaps = [centre - mean, *((end - centre).abs() - spread for end in ends)]
+        spread, mean = torch.std_mean(chosen.samples(row, batch, samples)[..., motion], 0)
+        field, full = field_mean(teacher, observation), field_covariance(teacher, observation, t)
+        diagonal = field_variance(teacher, observation, t)
+        # Each column of a root goes through the decoding, which may reorder, mix or stretch.
+        roots = diagonal.clamp_min(0).sqrt().flatten().diag(), symmetric_root(full).float()
+        points = field + torch.cat([roots[0][:1] * 0, *roots]).view(-1, *field.shape)
+        decoded = teacher.executed(points, batch, np.zeros(len(points), int))[..., motion]
+        gaps = [decoded[0] - mean, *(end.norm(dim=0) - spread for end in (decoded[1:] - decoded[0]).chunk(2))]
         errors.append([(100 * gap.norm() / mean.norm()).item() for gap in gaps])
-        negative.append(
-            (100.0 * (variances[:, : teacher.layout.execute, : teacher.layout.dim] < 0)).mean((1, 2)).tolist()
-        )
+        variances = torch.stack([diagonal, full.diagonal().view(field.shape)])
+        negative.append((100.0 * (variances[:, : teacher.layout.execute, motion] < 0)).mean((1, 2)).tolist())
     names = "mean, at t = 0", "SD, from one query", "SD, from the Jacobian"
     shares = None, *torch.tensor(negative).mean(0).tolist()
     rows = [

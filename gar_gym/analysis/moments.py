@@ -78,7 +78,7 @@ def teacher_reference(
     samples = whole_number("samples", samples, minimum=12)
     chosen = Contexts(teacher, observations, contexts, episodes=episodes, bank=bank, seed=seed)
     counts, moments = [count for count in _NESTED if count < samples], []
-    for row, batch in chosen.each("Sampling held-out contexts", progress):
+    for row, batch in chosen.each("Sampling the teacher", progress):
         own, other = chosen.samples(row, batch, samples + samples // 3).cpu().split(samples)
         means = [own[:count].mean(0) for count in counts]
         moments.append(torch.stack([own.mean(0), own.var(0, correction=0), other.var(0), *means]))
@@ -131,6 +131,7 @@ def recovery(reference: Reference, fits: Mapping[str, Readouts]) -> dict[str, An
     )
     return {
         "contexts": len(mean),
+        "held_out": reference.contexts.held_out,
         "samples": reference.samples,
         "zero_means": int((mean.norm(dim=1) == 0).sum()),
         "fits": {name: reference.judge(readouts) for name, readouts in fits.items()},

@@ -27,6 +27,7 @@ class Contexts:
 
     Attributes:
         rows: Their places in the observations.
+        held_out: Whether they are known not to have been fitted to.
     """
 
     def __init__(
@@ -41,7 +42,7 @@ class Contexts:
     ) -> None:
         require_teacher(teacher)
         self.teacher, self.seed = teacher, whole_number("seed", seed, minimum=0)
-        self._source = Source(teacher, observations, episodes)
+        self._source, self.held_out = Source(teacher, observations, episodes), bank is not None
         pool = np.arange(self._source.size) if bank is None else self._held_out(bank)
         chosen = np.random.default_rng(seed).choice(
             pool, min(whole_number("contexts", count), len(pool)), False

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from gar_gym.cli.arguments import (
     Analyze,
+    Bench,
     Collect,
     Demo,
     Diagnose,
@@ -27,7 +28,18 @@ from gar_gym.cli.arguments import (
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     arguments = tyro.cli(
-        Demo | Verify | Diagnose | Collect | Fit | Evaluate | Analyze | Report | Finetune | Serve | Info,
+        Demo
+        | Verify
+        | Diagnose
+        | Collect
+        | Fit
+        | Evaluate
+        | Bench
+        | Analyze
+        | Report
+        | Finetune
+        | Serve
+        | Info,
         args=argv,
         prog="gar",
         description="Distil a flow policy into a one-pass Gaussian policy, and evaluate it.",

@@ -6,11 +6,14 @@ import json
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from gar_gym import analysis, storage
 from gar_gym.analysis.moments import Reference, recovery
 from gar_gym.cli import loading
 from gar_gym.cli.arguments import Analyze, Diagnose
 from gar_gym.distillation import Bank
+from gar_gym.distillation.sources import Source
 from gar_gym.policy import GARPolicy
 from gar_gym.report.runs import write_analysis
 from gar_gym.teachers.fingerprint import fingerprint
@@ -25,7 +28,7 @@ _NEEDS = {
     "losses": ("observations", "bank"),
     "diversity": ("policy", "env"),
 }
-_NOT_SETTINGS = "names", "out", "json", "traceback", "device"
+_OF_CONTEXTS, _OF_SCENES = ("contexts", "samples", "groups"), ("env", "env_kwargs", "scenes", "runs")
 
 
 def analyze(arguments: Diagnose | Analyze) -> dict[str, Any]:
@@ -33,21 +36,19 @@ def analyze(arguments: Diagnose | Analyze) -> dict[str, Any]:
     names, out = arguments.names if isinstance(arguments, Analyze) else ("diagnosis",), arguments.out
     if not names:
         raise ValueError(f"Name at least one analysis: {', '.join(list(_NEEDS)[1:])}.")
-    given = {key: value for key, value in vars(arguments).items() if key not in _NOT_SETTINGS}
-    settings, results = json.loads(json.dumps(given, default=str)), {}
     for name in names:
         if missing := [f"--{flag}" for flag in _NEEDS[name] if not getattr(arguments, flag)]:
             raise ValueError(f"The analysis {name} needs {' and '.join(missing)}.")
-    session = _Session(arguments)
-    settings["stamp"] = session.stamp()
+    session, results = _Session(arguments), {}
+    settings = {name: session.settings(name) for name in names}
     for name in names:
         if out and (out / f"{name}.json").exists():
-            storage.require_resumable(out, name, {"settings": settings})
+            storage.require_resumable(out, name, {"settings": settings[name]})
             results[name] = storage.read_manifest(out, name)["result"]
     for name in (name for name in names if name not in results):
         results[name] = getattr(session, name)()
         if out:
-            write_analysis(out, name, results[name], settings)
+            write_analysis(out, name, results[name], settings[name])
     return {name: results[name] for name in names}
 
 
@@ -55,18 +56,29 @@ class _Session:
     """A method for each analysis, over what they share."""
 
     def __init__(self, arguments: Any) -> None:
-        self._arguments, self._teacher = arguments, loading.load_teacher(arguments.teacher, arguments)
+        self._arguments, self._teacher = arguments, loading.load_teacher(arguments)
         self._policies = {
             name: loading.load_policy(name, self._teacher) for name in getattr(arguments, "policy", ())
         }
         self._bank = Bank(arguments.bank) if getattr(arguments, "bank", None) else None
 
-    def stamp(self) -> list[Any]:
-        """What the names of the teacher and the policies stood for."""
-        return [
-            fingerprint(self._teacher)["weights"],
-            *(each.identity().get("readouts") for each in self._policies.values()),
-        ]
+    def settings(self, name: str) -> dict[str, Any]:
+        """What this analysis depends on: not the names of its inputs, but what they hold."""
+        needs = _NEEDS[name]
+        flags = ("seed", *(_OF_SCENES if "env" in needs else _OF_CONTEXTS))
+        found = {flag: getattr(self._arguments, flag) for flag in flags} | {"teacher": self._weights}
+        if "policy" in needs:
+            found["policies"] = {key: each.identity().get("readouts") for key, each in self._policies.items()}
+        if "observations" in needs:
+            source = Source(self._teacher, *self._observations)
+            found["observations"] = source.digest(np.linspace(0, source.size - 1, 64).astype(int), False)
+        if self._bank and name in ("moments", "covariance", "sweep", "losses"):
+            found["bank"] = self._bank.manifest
+        return found
+
+    @cached_property
+    def _weights(self) -> str:
+        return fingerprint(self._teacher)["weights"]
 
     def diagnosis(self) -> dict[str, Any]:
         return analysis.diagnose(self._teacher, groups=self._groups(), **self._data("contexts", "samples"))

@@ -30,7 +30,8 @@ class TeacherOptions(Run):
     teacher_kwargs: str = "{}"
     """The teacher's options, as JSON, such as {"execute": 5}: those of load_teacher, or of your function."""
     trust_remote_code: Flag = False
-    """Let a checkpoint run code of its own, as Xiaomi's must."""
+    """Let a checkpoint run code of its own, as Xiaomi's must; or a policy, the function that is its
+    teacher."""
     device: str | None = None
     """Move the teacher there, such as cuda. By default a VLA goes to the GPU, if there is one."""
 
@@ -42,6 +43,40 @@ class WithTeacher(TeacherOptions):
 
 
 @dataclass(kw_only=True)
+class WithPolicy(TeacherOptions):
+    teacher: str | None = None
+    """As for collect. By default the one that the policy names."""
+    compile: Flag = False
+    """Use torch.compile, and on a GPU CUDA graphs. The first calls then take a while."""
+
+
+@dataclass(kw_only=True)
+class OnRay:
+    ray: str | None = None
+    """Spread the work over Ray: local, or a cluster's address, such as auto."""
+    workers: int | None = None
+    """How many Ray workers; by default one for each GPU, or else for each CPU."""
+
+
+@dataclass(kw_only=True)
+class Bench(WithPolicy):
+    """Time each interface against the teacher, as shipped and with the same optimisations."""
+
+    policy: str | None = None
+    """A policy's folder. By default unfitted readouts, which take just as long."""
+    observations: tuple[str, ...] = ()
+    """As for collect. By default they are made up."""
+    batches: tuple[int, ...] = (1, 64)
+    """Observations in one call."""
+    interfaces: tuple[Literal["log_prob", "distribution", "stepwise", "server", "ppo"], ...] | None = None
+    """What to time beside act; by default all that is installed."""
+    repeats: int = 192
+    """Timed calls of each."""
+    seconds: float = 60
+    """Stop repeating after so long at one batch size."""
+
+
+@dataclass(kw_only=True)
 class Verify(WithTeacher):
     """Check that a teacher gives the actions of its model's own inference, batched or not."""
 
@@ -50,11 +85,11 @@ class Verify(WithTeacher):
 
 
 @dataclass(kw_only=True)
-class Serve(WithTeacher):
+class Serve(WithPolicy):
     """Serve a policy over openpi's websocket protocol, until interrupted."""
 
     policy: str
-    """A policy's folder, FOLDER:CONTROL, teacher or one-step."""
+    """A policy's folder or Hub name, FOLDER:CONTROL, teacher or one-step."""
     host: str = "127.0.0.1"
     """Any address but loopback needs a key, in the variable GAR_API_KEY."""
     port: int = 8000
@@ -82,7 +117,7 @@ class Demo(Run):
 
 
 @dataclass(kw_only=True)
-class Collect(WithTeacher):
+class Collect(WithTeacher, OnRay):
     """Sample a teacher at some observations, into a bank. Run it again to resume."""
 
     observations: tuple[str, ...]
@@ -98,7 +133,7 @@ class Collect(WithTeacher):
     samples: int | None = None
     """Teacher chunks at each context; by default the recipe's."""
     batch_size: int | None = None
-    """The most chunks in one pass of the teacher. Lower it if memory runs out."""
+    """The most chunks in one pass of the teacher. It is halved when memory runs out."""
 
 
 @dataclass(kw_only=True)
@@ -120,11 +155,9 @@ class Fit(Run):
 
 
 @dataclass(kw_only=True)
-class Evaluate(TeacherOptions):
+class Evaluate(WithPolicy, OnRay):
     """Run policies on the same starts, for success and latency. With --out, run it again to resume."""
 
-    teacher: str | None = None
-    """As for collect. Served policies need none."""
     env: str | None = None
     """A Gymnasium id, or module:function or file.py:function."""
     suite: tuple[str, ...] = ()
@@ -196,11 +229,11 @@ class Analyze(Analysis):
 
 
 @dataclass(kw_only=True)
-class Finetune(WithTeacher):
+class Finetune(WithPolicy):
     """Improve a policy by PPO, with a KL term to it. Run it again to resume, or with more steps to go on."""
 
-    policy: Path
-    """The prior's folder."""
+    policy: str
+    """The prior's folder or Hub name."""
     env: str
     """A Gymnasium id, or module:function or file.py:function. Its rewards are what is maximised."""
     out: Path

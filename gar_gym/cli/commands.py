@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from gar_gym import storage
-from gar_gym.cli import loading
+from gar_gym.cli import loading, tables
 from gar_gym.cli.arguments import (
     Analyze,
+    Bench,
     Collect,
     Demo,
     Diagnose,
@@ -68,6 +69,13 @@ def _analyze(arguments: Diagnose | Analyze) -> dict[str, Any]:
 
 
 @run.register
+def _bench(arguments: Bench) -> dict[str, Any]:
+    from gar_gym.cli.bench import bench
+
+    return {"kind": "latency", **bench(arguments)}
+
+
+@run.register
 def _report(arguments: Report) -> dict[str, Any]:
     from gar_gym.report.page import write_report
 
@@ -83,7 +91,7 @@ def _finetune(arguments: Finetune) -> dict[str, Any]:
 
 @run.register
 def _verify(arguments: Verify) -> dict[str, Any]:
-    teacher, batch = loading.load_teacher(arguments.teacher, arguments), None
+    teacher, batch = loading.load_teacher(arguments), None
     if arguments.observations:
         source = Source(teacher, *loading.load_observations(arguments.observations, teacher))
         batch = source.read(np.array([source.size // 3, source.size - 1]))
@@ -105,7 +113,9 @@ def _verify(arguments: Verify) -> dict[str, Any]:
 @run.register
 def _serve(arguments: Serve) -> dict[str, Any]:
     listening_address(arguments.host, arguments.port, os.environ.get(KEY_VARIABLE))  # before a long load
-    policy = loading.load_policy(arguments.policy, loading.load_teacher(arguments.teacher, arguments))
+    policy = loading.load_policy(
+        arguments.policy, loading.load_teacher(arguments, [arguments.policy]), arguments.compile
+    )
     policy.seed(arguments.seed)
     options: dict[str, Any] = {"origins": arguments.allow_origin, "max_batch": arguments.max_batch}
     server = PolicyServer(policy, arguments.host, arguments.port, **options)
@@ -117,21 +127,29 @@ def _serve(arguments: Serve) -> dict[str, Any]:
 
 @run.register
 def _collect(arguments: Collect) -> dict[str, Any]:
-    teacher = loading.load_teacher(arguments.teacher, arguments)
+    teacher = loading.load_teacher(arguments)
     observations, episodes = loading.load_observations(arguments.observations, teacher)
     options = {
         name: getattr(arguments, name)
         for name in ("recipe", "selection", "contexts", "samples", "seed", "batch_size")
     }
-    collect(teacher, observations, arguments.out, episodes=episodes, **options)
+    collect(
+        teacher,
+        observations,
+        arguments.out,
+        episodes=episodes,
+        cluster=loading.load_cluster(arguments),
+        **options,
+    )
     return describe(arguments.out)
 
 
 @run.register
 def _fit(arguments: Fit) -> dict[str, Any]:
-    storage.require_vacant(arguments.out)
     options = {name: getattr(arguments, name) for name in ("recipe", "covariance", "samples", "seed")}
-    fit(arguments.bank, device=loading.load_device(arguments.device), **options).save(arguments.out)
+    with storage.new_folder(arguments.out) as scratch:
+        readouts = fit(arguments.bank, device=loading.load_device(arguments.device), **options)
+        readouts.write(scratch, readouts.origin)
     return describe(arguments.out)
 
 
@@ -156,6 +174,7 @@ def _evaluate(arguments: Evaluate) -> dict[str, Any]:
     make_env = loading.load_env(arguments.env, env_options) if arguments.env else tasks[0].make_env
     policies = loading.load_policies(arguments)
     options = {name: getattr(arguments, name) for name in ("seed", "num_envs", "deterministic", "videos")}
+    options["cluster"] = loading.load_cluster(arguments)
     episodes = (50 if tasks else 100) if arguments.episodes is None else arguments.episodes
     evaluations = compare(
         policies, tasks or make_env, episodes, out=out, parallel=arguments.parallel or bool(tasks), **options
@@ -174,7 +193,10 @@ def _evaluate(arguments: Evaluate) -> dict[str, Any]:
 
 @run.register
 def _info(arguments: Info) -> dict[str, Any]:
-    return describe(arguments.path)
+    facts = describe(arguments.path)
+    with storage.reading(arguments.path):  # a summary that cannot be shown is damaged
+        tables.describe(facts)
+    return facts
 
 
 def describe(folder: Path) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,11 @@ CHECKPOINT_SECONDS = 60
 
 def finetune(arguments: Finetune) -> dict[str, Any]:
     """Train until ``arguments.steps``, from the checkpoint if there is one, and say what was written."""
+    from stable_baselines3.common.logger import configure  # after gar_gym.sb3 has named a missing extra
+
     out, steps = arguments.out, whole_number("steps", arguments.steps)
-    prior = GARPolicy.load(arguments.policy, loading.load_teacher(arguments.teacher, arguments))
+    prior = GARPolicy.from_pretrained(arguments.policy, loading.load_teacher(arguments, [arguments.policy]))
+    prior = prior.compile() if arguments.compile else prior
     options = loading.load_options("--env-kwargs", arguments.env_kwargs)
     chosen = {
         name: value
@@ -35,43 +39,49 @@ def finetune(arguments: Finetune) -> dict[str, Any]:
         "student": arguments.student,
         **chosen,
     }
-    storage.require_resumable(out, "training", settings)
     make_env, checkpoint = loading.load_env(arguments.env, options), out / "model.zip"
     count = whole_number("num_envs", arguments.num_envs)
-    with closing(sb3.make_vec_env(make_env, count, chunks=prior, parallel=arguments.parallel)) as env:
+    with ExitStack() as stack:
+        stack.enter_context(storage.sole_writer(out))
+        storage.require_resumable(out, "training", settings)
+        env = stack.enter_context(
+            closing(sb3.make_vec_env(make_env, count, chunks=prior, parallel=arguments.parallel))
+        )
         if checkpoint.exists():
-            model = sb3.PriorPPO.load(checkpoint, env, prior=prior, tensorboard_log=str(out))
-            model.set_random_seed(
-                (arguments.seed + model.num_timesteps) % 2**31
-            )  # not the same episodes again
+            model = sb3.PriorPPO.load(checkpoint, env, prior=prior)
+            model.set_random_seed((arguments.seed + model.num_timesteps) % 2**31)  # not the same episodes
         else:
             kind = "MultiInputPolicy" if arguments.student else "ReadoutPolicy"
-            model = sb3.PriorPPO(kind, env, prior=prior, tensorboard_log=str(out), **chosen)
+            model = sb3.PriorPPO(kind, env, prior=prior, **chosen)
         storage.start_or_resume(out, "training", settings)
-        curve = (
-            storage.read_manifest(out, "finetuning")["curve"] if (out / "finetuning.json").exists() else []
-        )
-        curve, saved = [point for point in curve if point["steps"] <= model.num_timesteps], time.monotonic()
-        with progress_bar("Fine-tuning", steps) as advance:
-            advance(model.num_timesteps)
-            while model.num_timesteps < steps:
-                before = model.num_timesteps
-                model.learn(
-                    1, tb_log_name="tensorboard", reset_num_timesteps=False
-                )  # one rollout, and its update
-                curve.append(_point(model))
-                advance(model.num_timesteps - before)
-                if model.num_timesteps >= steps or time.monotonic() - saved > CHECKPOINT_SECONDS:
-                    storage.write_manifest(out, "finetuning", {"environment": arguments.env, "curve": curve})
-                    model.save(file := io.BytesIO())
-                    storage.write_bytes(checkpoint, file.getvalue())
-                    saved = time.monotonic()
-    written = {"model": str(checkpoint)}
-    if not arguments.student:
-        written["policy"] = str(folder := out / f"policy-{model.num_timesteps}")
-        if not folder.exists():
-            model.to_gar().save(folder)
-    return {**written, **curve[-1]}
+        model.set_logger(stack.enter_context(closing(configure(str(out / "tensorboard"), ["tensorboard"]))))
+        last = _train(model, steps, checkpoint, arguments.env)
+        written = {"model": str(checkpoint)}
+        if not arguments.student:
+            written["policy"] = str(folder := out / f"policy-{model.num_timesteps}")
+            if not folder.exists():
+                model.to_gar().save(folder)
+    return {**written, **last}
+
+
+def _train(model: Any, steps: int, checkpoint: Path, environment: str) -> dict[str, Any]:
+    """Returns the last point of the learning curve."""
+    out, saved = checkpoint.parent, time.monotonic()
+    curve = storage.read_manifest(out, "finetuning")["curve"] if checkpoint.exists() else []
+    curve = [point for point in curve if point["steps"] <= model.num_timesteps]
+    with progress_bar("Fine-tuning", steps) as advance:
+        advance(model.num_timesteps)
+        while (before := model.num_timesteps) < steps:
+            model.learn(1, reset_num_timesteps=False)  # one rollout, and its update
+            model.logger.dump(model.num_timesteps)
+            curve.append(_point(model))
+            advance(model.num_timesteps - before)
+            if model.num_timesteps >= steps or time.monotonic() - saved > CHECKPOINT_SECONDS:
+                storage.write_manifest(out, "finetuning", {"environment": environment, "curve": curve})
+                model.save(file := io.BytesIO())
+                storage.write_bytes(checkpoint, file.getvalue())
+                saved = time.monotonic()
+    return curve[-1]
 
 
 def _point(model: Any) -> dict[str, Any]:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import json
-import runpy
-import sys
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from importlib import import_module
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -16,36 +13,21 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from gar_gym import teachers
+from gar_gym import hub
 from gar_gym.acting import Actor, Policy
-from gar_gym.cli.arguments import Evaluate, TeacherOptions
+from gar_gym.cli.arguments import Evaluate, OnRay, TeacherOptions
+from gar_gym.cluster import Cluster
 from gar_gym.datasets.discovery import HDF5_SUFFIXES, read_demonstrations
-from gar_gym.evaluation import control
+from gar_gym.evaluation import CONTROLS, control
+from gar_gym.functions import load_function, names_function
 from gar_gym.policy import GARPolicy, OneStepPolicy, TeacherPolicy
+from gar_gym.readouts import Readouts
 from gar_gym.teachers import FlowTeacher, read_zarr
+from gar_gym.teachers.origins import open_teacher, teacher_of
 from gar_wrappers.client import RemotePolicy
 from gar_wrappers.recorder import MakeEnv
 
-_run_file = cache(runpy.run_path)
-
-
-def names_function(name: str) -> bool:
-    return ":" in name and name.rpartition(":")[2].isidentifier()
-
-
-def load_function(name: str) -> Callable[..., Any]:
-    """``module:function`` or ``file.py:function``. Imports resolve as if that file were run by Python."""
-    source, _, attribute = name.rpartition(":")
-    is_file = source.endswith(".py")
-    if is_file and not Path(source).is_file():
-        raise FileNotFoundError(f"No file {source}, named in {name}.")
-    home = str(Path(source).resolve().parent if is_file else Path.cwd())
-    if home not in sys.path:
-        sys.path.insert(0, home)
-    members = _run_file(str(Path(source).resolve())) if is_file else vars(import_module(source))
-    if not callable(members.get(attribute)):
-        raise ValueError(f"{source} has no function {attribute!r}.")
-    return members[attribute]
+_NATIVE = {"teacher": TeacherPolicy, "one-step": OneStepPolicy}
 
 
 def load_device(name: str) -> torch.device:
@@ -55,21 +37,16 @@ def load_device(name: str) -> torch.device:
         raise ValueError(f"The device {name!r} is not available: {error}") from error
 
 
-def load_teacher(name: str, arguments: TeacherOptions) -> FlowTeacher:
+def load_teacher(arguments: TeacherOptions, policies: Sequence[str | Path] = ()) -> FlowTeacher:
+    """The one in ``--teacher``, or else the one that the first of these policies names."""
     options = load_options("--teacher-kwargs", arguments.teacher_kwargs)
     device = load_device(arguments.device) if arguments.device else None
-    if Path(name).is_dir() or not names_function(name):
-        if "/" not in name and not Path(name).is_dir():
-            raise ValueError(
-                f"The teacher {name!r} is neither module:function, file.py:function, a folder nor a Hub name."
-            )
-        return teachers.load_teacher(
-            name, device=device, trust_remote_code=arguments.trust_remote_code, **options
-        )
-    teacher = load_function(name)(**options)
-    if not isinstance(teacher, FlowTeacher):
-        raise TypeError(f"{name} must return a FlowTeacher, got {type(teacher).__name__}.")
-    return teacher.to(device) if device else teacher
+    if name := vars(arguments)["teacher"]:
+        return open_teacher(name, options, device, arguments.trust_remote_code)
+    for policy in (str(each) for each in policies if each not in _NATIVE):
+        folder = hub.fetch("policy", _split(policy)[0])
+        return teacher_of(folder, Readouts.load(folder).origin, device, arguments.trust_remote_code, options)
+    raise ValueError("Give --teacher. Only served policies, and saved ones that name theirs, can do without.")
 
 
 def load_observations(names: Sequence[str], teacher: FlowTeacher) -> tuple[Any, Any]:
@@ -124,16 +101,33 @@ def load_policies(arguments: Evaluate) -> dict[str, Actor]:
     served = {name: RemotePolicy(name) for name in arguments.policy if name.startswith(("ws://", "wss://"))}
     if len(served) == len(set(arguments.policy)):
         return dict(served)
-    if arguments.teacher is None:
-        raise ValueError("Only served policies can do without --teacher.")
-    teacher = load_teacher(arguments.teacher, arguments)
-    return {name: served.get(name) or load_policy(name, teacher) for name in arguments.policy}
+    teacher = load_teacher(arguments, [name for name in arguments.policy if name not in served])
+    return {
+        name: served.get(name) or load_policy(name, teacher, arguments.compile) for name in arguments.policy
+    }
 
 
-def load_policy(name: str, teacher: FlowTeacher) -> Policy:
-    if name in ("teacher", "one-step"):
-        return TeacherPolicy(teacher) if name == "teacher" else OneStepPolicy(teacher)
+def load_policy(name: str, teacher: FlowTeacher, compiled: bool = False) -> Policy:
+    if name in _NATIVE:
+        policy: Policy = _NATIVE[name](teacher)
+    else:
+        folder, variant = _split(name)
+        gar = GARPolicy.from_pretrained(folder, teacher)
+        policy = control(variant, gar) if variant else gar
+    return policy.compile() if compiled else policy
+
+
+def load_cluster(arguments: OnRay) -> Cluster | None:
+    if arguments.workers is not None and not arguments.ray:
+        raise ValueError("--workers goes with --ray.")
+    return Cluster(arguments.ray, arguments.workers) if arguments.ray else None
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    """A policy's folder or Hub name, and its control."""
     folder, _, variant = name.rpartition(":")
-    if not folder or Path(name).exists() or not Path(folder).is_dir():
-        return GARPolicy.load(name, teacher)
-    return control(variant, GARPolicy.load(folder, teacher))
+    return (
+        (folder, variant)
+        if folder and not Path(name).exists() and (Path(folder).is_dir() or variant in CONTROLS)
+        else (name, None)
+    )

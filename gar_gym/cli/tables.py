@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Column, Table
 
 from gar_gym.report import tables as report_tables
-from gar_gym.report.tables import ANALYSES, closed_loop, quartiles
+from gar_gym.report.tables import ANALYSES, closed_loop, interval, quartiles
 
 
 def table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
@@ -52,6 +52,8 @@ def describe(result: Mapping[str, Any]) -> list[Table]:
     for key, value in result.items():
         if key == "policies" and isinstance(value, Mapping):
             tables += map(shown, closed_loop(value))
+        elif key == "timings":
+            tables += [each for timing in value for each in _timing(timing)]
         elif key == "analyses":
             tables += [shown(each) for name, found in value.items() for each in ANALYSES[name](found)]
         elif key == "held_out" and value:
@@ -61,6 +63,18 @@ def describe(result: Mapping[str, Any]) -> list[Table]:
         elif key != "optimization":
             facts.add_row(key.replace("_", " "), _plain(value))
     return [facts, *tables]
+
+
+def _timing(timing: Mapping[str, Any]) -> list[Table]:
+    calls, stages = timing["calls"], timing["stages"]
+    forms = {key: ".2f" for key in calls[0] if key not in ("call", "rounds")}
+    rows = [[row["call"], *(interval(row[key], form) for key, form in forms.items())] for row in calls]
+    title = f"Batch {timing['batch']}: medians of {calls[0]['rounds']} rounds, with 95% intervals"
+    split = [[name, *(f"{ms:.2f}" for ms in each.values())] for name, each in stages.items()]
+    return [
+        table(title, ["call", "ms", "× as shipped", "× optimised"], rows),
+        table("Uncompiled, in ms", ["call", *stages["act"]], split),
+    ]
 
 
 def _diagnosis(held_out: Mapping[str, Any]) -> dict[str, str]:

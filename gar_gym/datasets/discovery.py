@@ -10,7 +10,7 @@ import gymnasium as gym
 
 from gar_gym.datasets.hdf5 import read_hdf5
 from gar_gym.datasets.lerobot import read_lerobot
-from gar_gym.datasets.recordings import Recordings, Trajectory, new_cache
+from gar_gym.datasets.recordings import Cached, Recordings, Trajectory
 from gar_gym.teachers.images import is_picture
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -27,7 +27,7 @@ def read_demonstrations(*paths: str | Path, space: gym.Space | None = None) -> R
             observation is the bare state.
     """
     parts = dict(space.spaces) if isinstance(space, gym.spaces.Dict) else {}
-    cached, trajectories = new_cache(), list[Trajectory]()
+    cached, trajectories = Cached(), list[Trajectory]()
     found = {each.resolve(): each for path in paths for each in _sources(Path(path))}
     for source in found.values():
         if source.is_dir():

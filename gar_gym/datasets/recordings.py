@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,12 +15,22 @@ from jaxtyping import Float, Int
 from gar_gym.teachers import Demonstrations
 from gar_gym.teachers.images import resize
 
-# ``cached(function, *arguments)``: open files and decoded blocks, shared so that their number is bounded.
-Cached = Callable[..., Any]
 
+class Cached(threading.local):
+    """``cached(function, *arguments)``: open files and decoded blocks, shared so that their number is
+    bounded.
 
-def new_cache() -> Cached:
-    return lru_cache(maxsize=24)(lambda function, *arguments: function(*arguments))
+    Each thread, and each process, has its own: a decoder cannot be in two places at once.
+    """
+
+    def __init__(self) -> None:
+        self._call = lru_cache(maxsize=24)(lambda function, *arguments: function(*arguments))
+
+    def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._call(function, *arguments)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Cached, ()
 
 
 @contextmanager

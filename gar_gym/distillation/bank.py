@@ -76,7 +76,17 @@ class Bank:
         return _Subset(self, contexts, samples)
 
     def missing_shards(self) -> int:
-        return sum(not shard_path(self.folder, s, first).exists() for s in Split for first in self._firsts(s))
+        missing = 0
+        for split in Split:  # by the files that are there, since a damaged manifest may list any number
+            stems = (
+                path.stem.partition("-")[2]
+                for path in self.folder.glob(f"{split.name.lower()}-*.safetensors")
+            )
+            firsts = self._firsts(split)
+            missing += -(-firsts.stop // firsts.step) - sum(
+                stem.isdecimal() and int(stem) in firsts for stem in stems
+            )
+        return missing
 
     def shards(self, *splits: Split) -> Iterator[Shard]:
         """Read the shards of these splits (by default all), one at a time."""
@@ -94,6 +104,9 @@ class Bank:
                     shard = Shard(**tensors)
                     if shard.samples.shape != (contexts, self.samples[split], *self.layout.shape):
                         raise ValueError(f"its samples, {tuple(shard.samples.shape)}, do not match bank.json")
+                    own = (part for name, part in tensors.items() if name not in ("scale", "noise"))
+                    if any(len(part) != contexts for part in own) or shard.scale.shape != self.layout.shape:
+                        raise ValueError("its tensors differ in size")
                 yield shard
 
     def _firsts(self, split: Split) -> range:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,21 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from gar_gym import storage
+from gar_gym.cluster import Cluster, on_own_gpu
 from gar_gym.distillation.bank import Bank, Shard, by_name, shard_path
 from gar_gym.distillation.contexts import Split, select_contexts
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.selections import Selection, require_one_choice, selected_rows
-from gar_gym.distillation.sources import Source
+from gar_gym.distillation.sources import CONTEXTS_IN_MEMORY, Source, groups_of
 from gar_gym.progress import progress_bar
 from gar_gym.teachers.fingerprint import differences, fingerprint
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
+from gar_gym.teachers.observations import Batch
 from gar_gym.teachers.verification import require_verified, verify
 from gar_gym.teachers.vla.base import VLATeacher
 from gar_wrappers.layout import whole_number
 
 _SHARD_CONTEXTS, _SHARD_FLOATS = 256, 4_000_000
-_CONTEXTS_IN_MEMORY = 64
 # Independent random streams under one seed.
 _SELECTION, _PROBE, _SAMPLES = range(3)
 
@@ -43,6 +43,7 @@ def collect(
     samples: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
+    cluster: Cluster | None = None,
     progress: bool = True,
 ) -> Bank:
     """Write the teacher's features and samples to the folder ``out``. The same call again resumes it.
@@ -52,7 +53,9 @@ def collect(
         episodes: Each observation's demonstration, so that none supplies both fitting and held-out contexts.
         selection: Take the paper's contexts, ``"libero"`` or ``"robocasa"``, from ``read_demonstrations``.
         contexts, samples: Override the recipe's.
-        batch_size: The most chunks in one call of ``velocity``. By default 256, or 4,096 on a GPU.
+        batch_size: The most chunks in one call of ``velocity``. By default 256, or 4,096 on a GPU. It is
+            halved whenever memory runs out.
+        cluster: Spread the shards over Ray. Its workers must see the teacher's and the observations' files.
     """
     require_teacher(teacher)
     recipe, out = resolve(recipe, contexts=contexts, samples=samples), Path(out)
@@ -70,7 +73,7 @@ def collect(
     draws, chunk_floats = recipe.samples_for(counts), teacher.layout.horizon * teacher.layout.dim
     sizes = {s: min(max(_SHARD_FLOATS // (draws[s] * chunk_floats), 1), _SHARD_CONTEXTS) for s in Split}
     settings = {
-        "observations": _check(source, np.concatenate(list(rows.values())), progress),
+        "observations": source.digest(np.concatenate(list(rows.values())), progress),
         "teacher": _fingerprint_for(out, teacher),
         "contexts": by_name(counts),
         "samples": by_name(draws),
@@ -79,17 +82,28 @@ def collect(
         "probe_time": collector.probe_time,
         "seed": collector.seed,
     }
-    storage.require_resumable(out, "bank", settings)
-    with progress_bar("Sampling the teacher", sum(counts.values()), progress) as advance:
-        for split in Split:
-            for first in range(0, counts[split], sizes[split]):
-                part, path = rows[split][first : first + sizes[split]], shard_path(out, split, first)
-                if path.exists():
-                    advance(len(part))
-                    continue
-                shard = collector.shard(part, draws[split], advance)
-                storage.start_or_resume(out, "bank", settings)
-                storage.write_tensors(path, vars(shard))
+    pieces = [(split, first) for split in Split for first in range(0, counts[split], sizes[split])]
+
+    def make(piece: tuple[Split, int], advance: Callable[[int], None] = lambda _: None) -> Shard:
+        split, first = piece
+        return collector.shard(rows[split][first : first + sizes[split]], draws[split], advance)
+
+    with (
+        storage.sole_writer(out),
+        progress_bar("Sampling the teacher", sum(counts.values()), progress) as advance,
+    ):
+        storage.require_resumable(out, "bank", settings)
+        pieces = [piece for piece in pieces if not shard_path(out, *piece).exists()]
+        advance(sum(counts.values()) - sum(min(sizes[s], counts[s] - first) for s, first in pieces))
+        made = (
+            cluster.spread(on_own_gpu(make, [teacher]), pieces)
+            if cluster
+            else ((p, make(p, advance)) for p in pieces)
+        )
+        for piece, shard in made:
+            storage.start_or_resume(out, "bank", settings, origin=teacher.origin)
+            storage.write_tensors(shard_path(out, *piece), vars(shard))
+            advance(len(shard.row) if cluster else 0)
     return Bank(out)
 
 
@@ -104,27 +118,12 @@ def _stream(seed: int, *key: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
-def _groups(rows: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(rows, range(size, len(rows), size))
-
-
-def _check(source: Source, rows: np.ndarray, progress: bool) -> str:
-    """Read every context once, so that a bad one fails before any sampling, and hash them."""
-    hasher = hashlib.sha256(rows.astype(np.int64).tobytes())
-    with progress_bar("Checking observations", len(rows), progress) as advance:
-        for group in _groups(rows, _CONTEXTS_IN_MEMORY):
-            for part in source.sketch(group):
-                hasher.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
-            advance(len(group))
-    return hasher.hexdigest()
-
-
 class _Collector:
     def __init__(
         self, teacher: FlowTeacher, source: Source, recipe: Recipe, seed: int, batch_size: int | None
     ) -> None:
         self.teacher, self.source, self.seed = teacher, source, seed
-        self.batch_size = whole_number("batch_size", teacher.usual_rows if batch_size is None else batch_size)
+        self.batch_size = batch_size if batch_size is None else whole_number("batch_size", batch_size)
         self.antithetic = recipe.noise_scheme == "antithetic"
         self.probe_time = (
             min(round(recipe.probe_time * teacher.num_steps), teacher.num_steps - 1) / teacher.num_steps
@@ -135,22 +134,35 @@ class _Collector:
     def shard(
         self, rows: Int[np.ndarray, " contexts"], samples: int, advance: Callable[[int], None]
     ) -> Shard:
-        teacher, parts = self.teacher, []
-        for group in _groups(rows, min(max(self.batch_size // samples, 1), _CONTEXTS_IN_MEMORY)):
-            batch, noise = self.source.read(group), self._noise(group, samples)
-            condition = teacher.condition(batch)
-            features, one_step = teacher.probe(batch, self.probe, self.probe_time, condition)
-            if not features.isfinite().all():
-                raise ValueError("The teacher's features, the projection's input, contain NaN or infinity.")
-            chunks = teacher.sample(batch, noise, condition, self.batch_size)
-            scale, offset = teacher.units(batch)
-            draws = noise[:, : samples // 2 if self.antithetic else 0, :, : teacher.layout.dim]
-            outputs = features, one_step, chunks, draws, offset.expand(len(group), -1, -1)
-            parts.append([output.to("cpu", copy=True) for output in outputs])
-            advance(len(group))
+        parts, done = [], 0
+        while done < len(rows):
+            most = self.batch_size or self.teacher.usual_rows
+            width = min(max(most // samples, 1), CONTEXTS_IN_MEMORY)
+            groups = groups_of(rows[done:], width)
+            try:
+                for group, batch in zip(groups, self.source.prefetched(groups), strict=True):
+                    parts.append(self._outputs(batch, self._noise(group, samples), most))
+                    done += len(group)
+                    advance(len(group))
+            except (MemoryError, RuntimeError) as error:
+                if most == 1 or not _is_out_of_memory(error):
+                    raise
+                self.batch_size = min(most, width * samples) // 2
         episodes = rows if self.source.episodes is None else self.source.episodes[rows]
         labels = (torch.tensor(label, dtype=torch.int64) for label in (rows, episodes))
-        return Shard(*(*map(torch.cat, zip(*parts, strict=True)), *labels, scale, self.probe))
+        columns = map(torch.cat, zip(*parts, strict=True))
+        return Shard(*(*columns, *labels, self.teacher.scale.cpu(), self.probe))
+
+    def _outputs(self, batch: Batch, noise: Tensor, max_rows: int) -> list[Tensor]:
+        teacher, (contexts, samples) = self.teacher, noise.shape[:2]
+        condition = teacher.condition(batch)
+        features, one_step = teacher.probe(batch, self.probe, self.probe_time, condition)
+        if not features.isfinite().all():
+            raise ValueError("The teacher's features, the projection's input, contain NaN or infinity.")
+        chunks, offset = teacher.sample(batch, noise, condition, max_rows), teacher.units(batch)[1]
+        draws = noise[:, : samples // 2 if self.antithetic else 0, :, : teacher.layout.dim]
+        outputs = features, one_step, chunks, draws, offset.expand(contexts, -1, -1)
+        return [output.to("cpu", copy=True) for output in outputs]
 
     def _noise(self, rows: np.ndarray, samples: int) -> Float[Tensor, "contexts samples horizon noise_dim"]:
         """Each context has its own stream, so its noise does not depend on batching or resuming."""
@@ -160,3 +172,11 @@ class _Collector:
         ]
         noise = torch.from_numpy(np.stack(draws))
         return torch.cat([noise, -noise], dim=1) if self.antithetic else noise
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch has no class for it."""
+    kinds = MemoryError | torch.cuda.OutOfMemoryError
+    return isinstance(error, kinds) or any(
+        words in str(error) for words in ("out of memory", "allocate memory")
+    )

@@ -62,6 +62,7 @@ def fit(
         report = method.train(readouts.network, coordinates, targets, recipe, _PAPER_SEED + seed, progress)
     readouts.average_factor = _average_factor(readouts, targets)
     readouts.requires_grad_(False).cpu()
+    readouts.origin = banks[0].manifest.get("origin")
     readouts.summary = {
         "recipe": recipe.name,
         "seed": seed,

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from gar_gym.datasets import Recordings
+from gar_gym.progress import progress_bar
 from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.observations import Batch, join
 from gar_wrappers.history import stack_frames
 from gar_wrappers.nests import leaves, map_leaves
+
+CONTEXTS_IN_MEMORY = 64
+_READERS = 4
 
 
 class Source:
@@ -48,11 +55,34 @@ class Source:
                 raise kind(f"Row {row} of the observations: {error}") from error
         return join(contexts)
 
-    def sketch(self, rows: Int[np.ndarray, " rows"]) -> list[Any]:
-        """Parts that tell these contexts from others. Videos are too slow to decode for that alone."""
-        if isinstance(self._observations, Recordings):
-            return [part for row in rows.tolist() for part in self._observations.sketch(row)]
-        return list(leaves(self.read(rows)))
+    def digest(self, rows: Int[np.ndarray, " rows"], progress: bool) -> str:
+        """Read each context once, so that a bad one fails early, and hash them.
+
+        Videos are too slow to decode for that alone, so they are only opened.
+        """
+        hasher, given = hashlib.sha256(rows.astype(np.int64).tobytes()), self._observations
+        with progress_bar("Checking observations", len(rows), progress) as advance:
+            for group in groups_of(rows, CONTEXTS_IN_MEMORY):
+                if isinstance(given, Recordings):
+                    parts: Any = (part for row in group.tolist() for part in given.sketch(row))
+                else:
+                    parts = leaves(self.read(group))
+                for part in parts:
+                    hasher.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+                advance(len(group))
+        return hasher.hexdigest()
+
+    def prefetched(self, groups: Sequence[Int[np.ndarray, " rows"]]) -> Iterator[Batch]:
+        """``read`` each group. Recordings are decoded in other threads, while the caller works."""
+        if not isinstance(self._observations, Recordings):  # a user's dataset may belong to one thread
+            yield from map(self.read, groups)
+            return
+        with ThreadPoolExecutor(_READERS) as pool:
+            ahead = deque(pool.submit(self.read, group) for group in groups[:_READERS])
+            for later in range(_READERS, _READERS + len(groups)):
+                batch = ahead.popleft().result()
+                ahead.extend(pool.submit(self.read, group) for group in groups[later : later + 1])
+                yield batch
 
     def _context(self, row: int) -> Any:
         history = self._teacher.history
@@ -111,6 +141,10 @@ class Source:
         for rows in rows_by_episode(self.episodes):
             previous[rows[1:]] = rows[:-1]
         return previous
+
+
+def groups_of(rows: Int[np.ndarray, " rows"], size: int) -> list[Int[np.ndarray, " group"]]:
+    return np.split(rows, range(size, len(rows), size))
 
 
 def rows_by_episode(episodes: Int[np.ndarray, " rows"]) -> list[Int[np.ndarray, " length"]]:

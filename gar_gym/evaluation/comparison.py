@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from gar_gym.acting import Actor
+from gar_gym import storage
+from gar_gym.acting import Actor, BasePolicy, Policy
+from gar_gym.cluster import Cluster, on_own_gpu
 from gar_gym.evaluation.episode_log import EpisodeLog
 from gar_gym.evaluation.scores import Evaluation
 from gar_gym.progress import progress_bar
@@ -22,6 +26,8 @@ from gar_wrappers.suites import Task
 ATTEMPTS = 3
 # So many crashes before any episode ends, over three tasks if there are three, mean that nothing works.
 _HOPELESS = 8
+# Episodes for each environment in a cluster's shard, over which its start-up is shared.
+_SHARD_ROUNDS = 4
 
 
 def compare(
@@ -35,6 +41,7 @@ def compare(
     deterministic: bool = False,
     out: str | Path | None = None,
     videos: bool = False,
+    cluster: Cluster | None = None,
     progress: bool = True,
 ) -> dict[str, Evaluation]:
     """Evaluate each named policy on the same starts. See ``rollout`` for the other options.
@@ -48,6 +55,7 @@ def compare(
         out: A folder to which each episode is written as it ends. The same call again resumes, or extends
             it to more episodes.
         videos: Film each episode, into ``out/videos``.
+        cluster: Spread the episodes over Ray, where each worker runs ``num_envs`` environments.
     """
     tasks, groups = _tasks(make_env)
     starts = [Start(task, number) for task in tasks for number in range(whole_number("episodes", episodes))]
@@ -55,16 +63,8 @@ def compare(
     slots, log = {start: place % width for place, start in enumerate(starts)}, None
     if videos and out is None:
         raise ValueError("Videos need an output folder.")
-    if out is not None:
-        settings = {
-            "policies": {name: policy.identity() for name, policy in policies.items()},
-            "environment": _describe(make_env),
-            "seed": seed,
-            "deterministic": deterministic,
-        }
-        log = EpisodeLog(Path(out), settings)
-        if videos:
-            log.open()
+    if cluster and not all(isinstance(policy, BasePolicy) for policy in policies.values()):
+        raise ValueError("A cluster runs policies in its own workers, so it takes no served ones.")
 
     def run(name: str, chosen: Collection[Start]) -> Iterator[Episode]:
         queues = [iter([start for start in chosen if slots[start] == slot]) for slot in range(width)]
@@ -72,26 +72,56 @@ def compare(
         recording = Recording(report_crashes=True, videos=folder)
         return run_queues(policies[name], tasks, queues, recording, seed, parallel, deterministic, True)
 
-    results = {}
-    for name in policies:
-        done = log.finished(name) if log else {}
-        remaining = [start for start in starts if start not in done]
-        with progress_bar(f"Running {name}", len(starts), progress) as advance:
-            advance(len(starts) - len(remaining))
-            for episode in _with_retries(partial(run, name), remaining, worked=bool(done)):
-                done[episode.start] = episode
-                if log:
-                    log.append(name, episode)
-                advance(1)
-        finished, crashes = (
-            [done[s] for s in starts if bool(done[s].crash) == kind] for kind in (False, True)
+    def shard(piece: tuple[str, tuple[Start, ...]]) -> list[Episode]:
+        return list(_with_retries(partial(run, piece[0]), list(piece[1]), worked=True))
+
+    def unfinished() -> Generator[tuple[str, Episode]]:
+        remaining = {name: [start for start in starts if start not in done[name]] for name in policies}
+        if cluster is None:
+            for name, left in remaining.items():
+                yield from zip(repeat(name), _with_retries(partial(run, name), left, bool(done[name])))
+            return
+        size, teachers = (
+            _SHARD_ROUNDS * width,
+            [p.teacher for p in policies.values() if isinstance(p, Policy)],
         )
-        if not finished:
-            raise ValueError(
-                f"The simulator crashed in every episode of {name}. The first: {crashes[0].crash}"
-            )
-        results[name] = Evaluation(finished, crashes, groups)
-    return results
+        pieces = [
+            (name, tuple(left[n : n + size]))
+            for name, left in remaining.items()
+            for n in range(0, len(left), size)
+        ]
+        for (name, _), finished in cluster.spread(on_own_gpu(shard, teachers), pieces):
+            yield from zip(repeat(name), finished)
+
+    with ExitStack() as stack:
+        if out is not None:
+            out = Path(out).absolute()
+            stack.enter_context(storage.sole_writer(out))
+            settings = {
+                "policies": {name: policy.identity() for name, policy in policies.items()},
+                "environment": _describe(make_env),
+                "seed": seed,
+                "deterministic": deterministic,
+            }
+            log = EpisodeLog(out, settings)
+            if videos:
+                log.open()
+        done = {name: log.finished(name) if log else {} for name in policies}
+        advance = stack.enter_context(progress_bar("Running episodes", len(policies) * len(starts), progress))
+        advance(sum(start in each for each in done.values() for start in starts))
+        for name, episode in stack.enter_context(closing(unfinished())):
+            done[name][episode.start] = episode
+            if log:
+                log.append(name, episode)
+            advance(1)
+    return {name: _evaluation(name, [done[name][start] for start in starts], groups) for name in policies}
+
+
+def _evaluation(name: str, episodes: list[Episode], groups: dict[str, str]) -> Evaluation:
+    finished, crashes = ([each for each in episodes if bool(each.crash) == kind] for kind in (False, True))
+    if not finished:
+        raise ValueError(f"The simulator crashed in every episode of {name}. The first: {crashes[0].crash}")
+    return Evaluation(finished, crashes, groups)
 
 
 def evaluate(

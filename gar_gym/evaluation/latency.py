@@ -7,8 +7,33 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 WARM_UP = 5
+
+
+def time_calls(
+    calls: Mapping[str, Callable[[Any], Any]], observations: Sequence[Any], repeats: int, patience: float
+) -> dict[str, Float[np.ndarray, " repeats"]]:
+    """Milliseconds of each call, such as ``policy.act``, which must wait for its device.
+
+    The calls take turns, in rotating order, so that a busy machine slows them all alike. After ``patience``
+    seconds, two warm-up rounds and three timed ones are enough.
+    """
+    names, rounds, warm_up = list(calls), list[np.ndarray](), WARM_UP
+    while len(rounds) < warm_up + repeats:
+        seconds = np.zeros(len(names))
+        for column in np.roll(np.arange(len(names)), len(rounds)):
+            call, observation = calls[names[column]], observations[len(rounds) % len(observations)]
+            start = time.perf_counter()
+            call(observation)
+            seconds[column] = time.perf_counter() - start
+        rounds.append(seconds)
+        if len(rounds) == 2 and WARM_UP * seconds.sum() > patience:
+            warm_up = 2
+        if len(rounds) >= warm_up + 3 and np.sum(rounds[warm_up:]) > patience:
+            break
+    return dict(zip(names, 1000 * np.transpose(rounds[warm_up:]), strict=True))
 
 
 def measure_latency(
@@ -17,19 +42,7 @@ def measure_latency(
     repeats: int = 64,
     patience: float = 30.0,
 ) -> dict[str, float]:
-    """Median milliseconds of each call, such as ``policy.act``, which must wait for its device.
-
-    The calls take turns, in rotating order, so that a busy machine slows them all alike. After ``patience``
-    seconds, five repeats are enough.
-    """
-    names, seconds = list(calls), np.zeros((WARM_UP + repeats, len(calls)))
-    for repeat in range(len(seconds)):
-        if repeat >= 2 * WARM_UP and seconds.sum() > patience:
-            seconds = seconds[:repeat]
-            break
-        for column in np.roll(np.arange(len(names)), repeat):
-            call, observation = calls[names[column]], observations[repeat % len(observations)]
-            start = time.perf_counter()
-            call(observation)
-            seconds[repeat, column] = time.perf_counter() - start
-    return dict(zip(names, (1000 * np.median(seconds[WARM_UP:], axis=0)).tolist(), strict=True))
+    """The median of each call's ``time_calls``."""
+    return {
+        name: float(np.median(ms)) for name, ms in time_calls(calls, observations, repeats, patience).items()
+    }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class Readouts(LeanModule):
         probe_time: How far along the flow that pass is made, from 0 at the noise.
         teacher: The fingerprint of the teacher that they were fitted to.
         average_factor: The Cholesky factor of their covariance, averaged over the fitting contexts.
+        origin: That teacher's name and options, if it was opened by name.
         summary: How they were fitted, and how well, as JSON.
     """
 
@@ -57,6 +59,7 @@ class Readouts(LeanModule):
             "probe_time": probe_time,
         }
         self.summary: dict[str, Any] = {}
+        self.origin: dict[str, Any] | None = None
         self.average_factor: Float[Tensor, "d d"] | None = None
         self.network = NETWORKS[network](coordinates, features, covariance)
         self.register_buffer("noise", noise)
@@ -88,10 +91,14 @@ class Readouts(LeanModule):
     def save(self, folder: str | Path) -> None:
         """Write a policy to a new or empty folder."""
         with storage.new_folder(Path(folder)) as scratch:
-            average = {} if self.average_factor is None else {"average_factor": self.average_factor}
-            storage.write_tensors(scratch / _WEIGHTS, {**self.state_dict(), **average})
-            manifest = {"readouts": self.architecture, "teacher": self.teacher, "summary": self.summary}
-            storage.write_manifest(scratch, "policy", manifest)
+            self.write(scratch, self.origin)
+
+    def write(self, folder: Path, origin: dict[str, Any] | None) -> None:
+        """Write the two files, into a folder that ``storage.new_folder`` gave."""
+        average = {} if self.average_factor is None else {"average_factor": self.average_factor}
+        storage.write_tensors(folder / _WEIGHTS, {**self.state_dict(), **average})
+        manifest = {"readouts": self.architecture, "teacher": self.teacher, "summary": self.summary}
+        storage.write_manifest(folder, "policy", {**manifest, "origin": origin})
 
     @classmethod
     def load(cls, folder: str | Path) -> Readouts:
@@ -101,9 +108,29 @@ class Readouts(LeanModule):
         weights = storage.read_tensors(folder / _WEIGHTS)
         with storage.reading(folder), torch.random.fork_rng(devices=[]):
             layout = ActionLayout.from_dict(manifest["teacher"]["layout"])
+            _require_sizes(layout, manifest["readouts"], weights)
             coordinates = Coordinates(layout, weights["coordinates.constant"], weights["coordinates.values"])
             readouts = cls(coordinates, weights["noise"], manifest["teacher"], **manifest["readouts"])
             readouts.average_factor = weights.pop("average_factor", None)
             readouts.load_state_dict(weights)
-            readouts.summary = manifest["summary"]
+            readouts.summary, readouts.origin = dict(manifest["summary"]), manifest.get("origin")
         return readouts.requires_grad_(False)
+
+
+def _require_sizes(layout: ActionLayout, architecture: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    """Before anything is built: a damaged manifest could otherwise ask for any amount of memory."""
+    wanted = {
+        "coordinates.constant": layout.shape,
+        "feature_mean": (layout.execute, architecture["features"]),
+    }
+    for number, widths in enumerate(architecture.get("adjustments", ())):
+        for layer, (inputs, outputs) in enumerate(pairwise(widths)):
+            wanted[f"adjustments.{number}.mlp.{2 * layer}.weight"] = outputs, inputs
+    if any(weights[name].shape != shape for name, shape in wanted.items()):
+        raise ValueError("the sizes in policy.json are not those of the weights")
+    if (
+        weights["noise"].ndim != 2
+        or len(weights["noise"]) != layout.horizon
+        or not 0 <= architecture["probe_time"] < 1
+    ):
+        raise ValueError("its noise or probe_time does not fit the layout")

@@ -46,7 +46,12 @@ def _against_the_teacher(found: Sequence[Finding]) -> list[Answer]:
         )
         if teacher == next(iter(rows)) and ours.get("difference"):
             detail += f" Difference: {interval(ours['difference'], '+.1f')} points."
-        return [Answer("Success kept", f"{rate / full:.0%}" if full else "n/a", detail), speed]
+        if crashes := ours.get("crashes", 0) + theirs.get("crashes", 0):
+            detail += f" {crashes} episodes crashed, so the two rates are over different starts."
+        return [
+            Answer("Success kept", f"{rate / full:.0%}" if full and not crashes else "n/a", detail),
+            speed,
+        ]
     advice = "Run gar evaluate with the teacher and a policy."
     return [Answer(question, "not measured", advice) for question in ("Success kept", "Speed gained")]
 

@@ -8,6 +8,7 @@ import re
 
 from gar_gym.report.tables import Table
 
+_RANGE = re.compile(r"(\S+) \[(\S+), (\S+)\](.*)")
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -23,14 +24,24 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
 
 
 def as_csv(table: Table) -> str:
-    """A spreadsheet would run a cell that starts like a formula, so such a cell gets an apostrophe."""
+    """A range gets columns for its ends.
+
+    A cell that a spreadsheet would run as a formula gets an apostrophe.
+    """
 
     def cell(text: str) -> str:
-        formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-][\d.]+", text)
+        formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-][\d.]+(e[+-]\d+)?", text)
         return f"'{text}" if formula else text
 
-    file = io.StringIO()
-    csv.writer(file).writerows([map(cell, row) for row in (table.headers, *table.rows)])
+    columns = []
+    for number, (header, *cells) in enumerate(zip(table.headers, *table.rows, strict=True)):
+        found = [_RANGE.fullmatch(text) if number >= table.labels else None for text in cells]
+        columns.append(
+            [header, *(each[1] + each[4] if each else text for each, text in zip(found, cells, strict=True))]
+        )
+        for group, end in ((2, "low"), (3, "high")) if any(found) else ():
+            columns.append([f"{header}, {end}", *(each[group] if each else "" for each in found)])
+    csv.writer(file := io.StringIO()).writerows(map(cell, row) for row in zip(*columns, strict=True))
     return file.getvalue()
 
 

@@ -18,7 +18,8 @@ Figures = Iterator[tuple[str, str, Figure]]
 
 def text(name: str, width: int = 28) -> str:
     """A user's name, so that Matplotlib neither reads it as mathematics nor hides it from a legend."""
-    escaped = textwrap.fill(name, width, max_lines=4).replace("$", r"\$")
+    name = name if len(name) <= 3 * width else f"…{name[-3 * width :]}"  # paths differ at their ends
+    escaped = textwrap.fill(name, width).replace("$", r"\$")
     return f" {escaped}" if escaped.startswith("_") else escaped
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Result = Mapping[str, Any]
+_UNSPLIT = " No bank was given, so these contexts may be ones that were fitted to."
 
 
 class Table(NamedTuple):
@@ -89,11 +90,9 @@ def _diagnosis(result: Result) -> list[Table]:
         for row in result["rows"]
     ]
     note = (
-        f"Medians over {result['contexts']} contexts, with {result['samples']} samples each. The "
-        f"control is the error "
-        f"that a true Gaussian shows. {len(result['flagged'])} contexts are flagged for an error far "
-        f"above it; at "
-        f"{len(result['hollow'])} the teacher avoids its own mean."
+        f"Medians over {result['contexts']} contexts, with {result['samples']} samples each. The control is "
+        f"the error that a true Gaussian shows. {len(result['flagged'])} contexts are flagged: for an error "
+        f"far above it, or ({len(result['hollow'])}) because the teacher avoids its own mean."
     )
     headers = ["actions", "covariance", "error %", "control %", "90th pct. error %", "distance"]
     return [
@@ -148,6 +147,7 @@ def _moments(result: Result) -> list[Table]:
     note = (
         f"Median [quartiles] over {result['contexts']} contexts, against {result['samples']} teacher samples."
     )
+    note += _UNSPLIT * (not result["held_out"])
     if result["zero_means"]:
         note += f" {result['zero_means']} contexts, whose mean is zero, are left out."
     estimates = [("independent teacher samples", result["independent"]), *fits.items()]
@@ -188,6 +188,7 @@ def _covariance(result: Result) -> list[Table]:
         for row in result["rows"]
     ]
     note = f"Mean sliced distance to the teacher, over {result['contexts']} contexts. Lower is better."
+    note += _UNSPLIT * (not result["held_out"])
     return [
         Table(
             "covariance",
@@ -240,24 +241,29 @@ def _diversity(result: Result) -> list[Table]:
     note += f" Successes: {successes}."
     thresholds = sorted({row["threshold"] for row in result["counts"]})
     middle = thresholds[len(thresholds) // 2]
-    counts = [
-        [
-            str(row["scene"]),
-            row["policy"],
-            "; ".join(f"{label}: {count}" for label, count in row["counts"].items()),
+
+    def counts(measure: str, key: str) -> list[list[str]]:
+        return [
+            [
+                str(row["scene"]),
+                row["policy"],
+                "; ".join(f"{label}: {n}" for label, n in row[key].items()) or "none",
+            ]
+            for row in result["counts"]
+            if (row["threshold"], row["measure"]) == (middle, measure)
         ]
-        for row in result["counts"]
-        if (row["threshold"], row["measure"]) == (middle, "first choice")
-    ]
+
     headers = ["threshold", "measure", "policy", "entropy, bits", "minus the first policy"]
     return [
         Table("diversity", "The order in which objects move", headers, rows, note, 3),
-        Table(
-            "choices",
-            f"The first object to move {100 * middle:g} cm",
-            ["scene", "policy", "counts"],
-            counts,
-            labels=3,
+        *(
+            Table(
+                name, f"{title} {100 * middle:g} cm", ["scene", "policy", "counts"], counts(*which), labels=3
+            )
+            for name, title, which in (
+                ("choices", "The first object to move", ("first choice", "counts")),
+                ("orders", "In successful runs, the order of moving", ("full order", "successful")),
+            )
         ),
     ]
 

@@ -67,7 +67,7 @@ class Collector:
         self._seen = self._read(observations, self._buffers, self._starts)
 
     def fill(self, buffer: DecisionBuffer, on_step: Callable[..., bool], by_prior: bool = False) -> bool:
-        """Call ``on_step(steps, new_obs, rewards, dones, infos)`` after each ``env.step``; False stops."""
+        """Call ``on_step(steps, **locals)`` after each ``env.step``; False stops."""
         buffer.reset()
         columns, size = np.arange(self._env.num_envs), buffer.buffer_size
         place = np.full(len(columns), -1)  # of each one's present decision; -1 is the last rollout's
@@ -91,7 +91,8 @@ class Collector:
             buffer.rewards[place[kept], columns[kept]] += earned[kept]
             buffer.discounts[place[kept], columns[kept]] = (discounts * ~dones)[kept]
             self._seen = self._read(observations, self._buffers, dones)
-            if not on_step(int(steps.sum()), observations, rewards, dones, infos):
+            usual = {"rewards": rewards, "dones": dones, "infos": infos, "clipped_actions": actions}
+            if not on_step(int(steps.sum()), new_obs=observations, actions=actions, **usual):
                 return False
 
     @torch.no_grad()

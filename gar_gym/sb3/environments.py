@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,6 @@ from stable_baselines3.common import env_util
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 
 from gar_gym.acting import BasePolicy
-from gar_gym.teachers.images import is_picture
 from gar_wrappers import ActionLayout, History
 from gar_wrappers.recorder import MakeEnv
 from gar_wrappers.text import TextAsBytes
@@ -125,6 +125,13 @@ def _fitted(name: str, own: gym.Space, given: gym.Space, frames: tuple[int, ...]
         raise ValueError(
             f"The prior's {name} has shape {(*frames, *own.shape)}, and the environment's is {given}."
         )
-    return (
-        spaces.Box(0, 255, own.shape, np.uint8) if given.dtype == np.uint8 and is_picture(own.shape) else own
-    )
+    if isinstance(given, spaces.Box) and channel_axis(own.shape):
+        return spaces.Box(given.low.min(), given.high.max(), own.shape, given.dtype.type)
+    return own
+
+
+def channel_axis(shape: Sequence[int] | None) -> int | None:
+    """-1 or -3 for a picture, grey or in colour; otherwise None."""
+    if shape is None or len(shape) != 3:
+        return None
+    return next((axis for axis in (-1, -3) if shape[axis] <= 4 and sorted(shape)[1] >= 16), None)

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from gar_gym.distributions import ChunkDistribution
 from gar_gym.modules import mlp
 from gar_gym.policy import GARPolicy
-from gar_gym.sb3.environments import Interface
-from gar_gym.teachers.images import is_picture
+from gar_gym.sb3.environments import Interface, channel_axis
 from gar_gym.teachers.observations import Batch
 
 # What a decision's observation becomes in the rollout buffer. The epochs read nothing else.
@@ -54,7 +53,7 @@ def vector_sizes(space: Any, frames: int) -> dict[str, int]:
     return {
         key: frames * int(np.prod(part.shape))
         for key, part in parts_of(space).items()
-        if part.shape is not None and not is_picture(part.shape)
+        if part.shape is not None and not channel_axis(part.shape)
     }
 
 
@@ -82,15 +81,21 @@ class PriorPolicy(policies.BasePolicy):
         net_arch: Sequence[int] | dict[str, Sequence[int]] | None = None,
         optimizer_class: type[torch.optim.Optimizer] = torch.optim.Adam,
         optimizer_kwargs: dict[str, Any] | None = None,
+        **others: Any,
     ) -> None:
+        if others:
+            raise ValueError(
+                f"These policy_kwargs do not apply: {', '.join(others)}. There are net_arch, optimizer_class "
+                "and optimizer_kwargs; for a student, also activation_fn and the features extractor's."
+            )
         chunks = spaces.Box(-np.inf, np.inf, (int(np.prod(interface.layout.shape)),))
         usual = {"eps": 1e-5, "fused": True} if optimizer_class is torch.optim.Adam else {}
         super().__init__(
             spaces.Dict(), chunks, optimizer_class=optimizer_class, optimizer_kwargs=optimizer_kwargs or usual
         )
         self.interface, self.prior = interface, prior
-        net_arch = {"pi": self.HIDDEN, "vf": (256, 256)} if net_arch is None else net_arch
-        self.widths = net_arch if isinstance(net_arch, dict) else {"pi": net_arch, "vf": net_arch}
+        given = {"pi": net_arch, "vf": net_arch} if isinstance(net_arch, Sequence) else net_arch or {}
+        self.widths = {"pi": self.HIDDEN, "vf": (256, 256), **given}
         self.frames = interface.history.frames if interface.history else 1
         self._vectors = vector_sizes(interface.whole_space, self.frames)
         self.standardize = Standardizer(sum(self._vectors.values()))

@@ -9,14 +9,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3 import PPO
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, ProgressBarCallback
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from gar_gym.acting import BasePolicy
 from gar_gym.policy import GARPolicy
 from gar_gym.sb3.collection import Collector, DecisionBuffer
-from gar_gym.sb3.environments import Interface, match
+from gar_gym.sb3.environments import Interface, match, takes_chunks
 from gar_gym.sb3.policies import Inputs
 from gar_gym.sb3.readout_policy import ReadoutPolicy
 from gar_gym.sb3.student_policy import Student, StudentPolicy
@@ -77,7 +77,7 @@ class PriorPPO(PPO):
         _init_setup_model: bool = True,
         **options: Any,
     ) -> None:
-        kind = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
+        kind: Any = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
         learning_rate = kind.LEARNING_RATE if learning_rate is None else learning_rate
         kl_coef = kind.KL_COEF if kl_coef is None else kl_coef
         if _init_setup_model:
@@ -89,7 +89,7 @@ class PriorPPO(PPO):
         self._collector: Collector | None = None
         self._actor: BasePolicy | None = None
         self._calibrated, self.prior_kl = False, 0.0
-        sizes: dict[str, Any] = {"n_steps": n_steps or 1, "batch_size": batch_size or 2, "n_epochs": n_epochs}
+        sizes: dict[str, Any] = {"n_steps": n_steps or 2, "batch_size": batch_size or 2, "n_epochs": n_epochs}
         super().__init__(
             policy,
             env,
@@ -115,6 +115,10 @@ class PriorPPO(PPO):
         cls, path: Any, env: Any = None, device: Any = "auto", prior: GARPolicy | None = None, **options: Any
     ) -> PriorPPO:
         """``prior`` is the one that it was trained with. A student needs none to act."""
+        if env is not None:  # whether it takes chunks or single actions is free to change
+            env = cls._wrap_env(env)
+            own = {"observation_space": env.observation_space, "action_space": env.action_space}
+            options["custom_objects"] = own | (options.get("custom_objects") or {})
         return super().load(path, env, device, prior=prior, **options)
 
     def to_gar(self) -> GARPolicy:
@@ -157,13 +161,16 @@ class PriorPPO(PPO):
         if self._collector is None:
             self._collector = Collector(env, self.policy, self.gamma, self._last_obs)
 
-        def on_step(steps: int, new_obs: Any, rewards: Any, dones: Any, infos: Any) -> bool:
+        def on_step(steps: int, **usual: Any) -> bool:
             self.num_timesteps += steps
-            self._last_obs, self._last_episode_starts = new_obs, dones
-            self._update_info_buffer(infos, dones)
-            callback.update_locals({"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos})
+            self._last_obs, self._last_episode_starts = usual["new_obs"], usual["dones"]
+            self._update_info_buffer(usual["infos"], usual["dones"])
+            callback.update_locals(usual)
+            for bar in bars:  # it counts calls, and a call may be a whole chunk
+                bar.pbar.update(steps - env.num_envs)
             return callback.on_step()
 
+        bars = [each for each in _members(callback) if isinstance(each, ProgressBarCallback)]
         self.policy.set_training_mode(False)
         callback.on_rollout_start()
         if not self._calibrated and isinstance(self.policy, StudentPolicy) and not self._warm_up(on_step):
@@ -172,6 +179,7 @@ class PriorPPO(PPO):
             return False
         if not self._calibrated:  # only the critic reads these statistics, and it still gives zero
             self._calibrate()
+            self._calibrated = True
         callback.update_locals({"rollout_buffer": rollout_buffer})
         callback.on_rollout_end()
         return True
@@ -204,21 +212,23 @@ class PriorPPO(PPO):
     def _warm_up(self, on_step: Callable[..., bool]) -> bool:
         """A rollout of the prior sets the student's units. It then imitates, at its own states too."""
         assert self._collector is not None
-        seen: list[Inputs] = []
+        seen: Inputs = {}
         for number in range(_WARM_START_ROLLOUTS if self.warm_start else 1):
             if not self._collector.fill(self.rollout_buffer, on_step, by_prior=number == 0):
-                return False
+                return False  # the next call starts over
             if number == 0:
                 self._calibrate()
             if self.warm_start:
-                seen.append(self.rollout_buffer.inputs())
-                self.policy.imitate({key: torch.cat([each[key] for each in seen]) for key in seen[0]})
+                for key, part in self.rollout_buffer.observations.items():
+                    rows = torch.from_numpy(part).flatten(0, 1)
+                    seen[key] = torch.cat([seen.get(key, rows[:0]), rows])
+                self.policy.imitate(seen)
+        self._calibrated = True
         return True
 
     @torch.no_grad()
     def _calibrate(self) -> None:
         self.policy.calibrate(self.rollout_buffer.inputs())
-        self._calibrated = True
 
     def _setup_model(self) -> None:
         is_student, prior = issubclass(self.policy_class, StudentPolicy), self.prior
@@ -256,7 +266,13 @@ class PriorPPO(PPO):
             raise ValueError(
                 "Learning needs an environment and the prior: PriorPPO.load(path, env, prior=policy)."
             )
-        match(self.env, self.prior)
+        if match(self.env, self.prior).whole_space != self.interface.whole_space:
+            raise ValueError(f"This model was made for observations in {self.interface.whole_space}.")
+        for each in _members(callback):
+            if isinstance(each, EvalCallback) and takes_chunks(each.eval_env.action_space, self.prior.layout):
+                raise ValueError(
+                    "predict gives single actions: make EvalCallback's environment without chunks=."
+                )
         if reset_num_timesteps or self._last_obs is None or self._collector is None:
             self._collector = self._last_obs = (
                 None  # queued actions belong to the episodes that they were for
@@ -268,7 +284,7 @@ class PriorPPO(PPO):
         self._collector = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "prior", "_collector", "_actor"]
+        return [*super()._excluded_save_params(), "prior", "_collector", "_actor", "_custom_logger"]
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -281,6 +297,11 @@ class PriorPPO(PPO):
                 f"make_vec_env."
             )
         return DummyVecEnv([lambda: TextAsBytes(Monitor(env))])
+
+
+def _members(callback: Any) -> list[Any]:
+    group = callback if isinstance(callback, list) else getattr(callback, "callbacks", None)
+    return [callback] if group is None else [each for part in group for each in _members(part)]
 
 
 def _require_settings(prior: Any, kl_coef: Any, kl_target: float | None, options: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from gar_gym.modules import mlp
 from gar_gym.policy import GARPolicy
 from gar_gym.readouts.correlations import ChainGrid
 from gar_gym.readouts.residual import ResidualNetwork
-from gar_gym.sb3.environments import Interface
+from gar_gym.sb3.environments import Interface, channel_axis
 from gar_gym.sb3.policies import (
     Inputs,
     PriorPolicy,
@@ -31,11 +31,11 @@ from gar_gym.sb3.policies import (
 )
 from gar_gym.teachers.encoders import WORD_BUCKETS, word_counts
 from gar_gym.teachers.fingerprint import digest
-from gar_gym.teachers.images import is_picture
 from gar_gym.teachers.observations import Batch, batch_size
 
 _IMITATION_EPOCHS, _IMITATION_BATCH, _MOST_IMITATION_UPDATES = 150, 128, 1500
 _LATENT_UNIT = 2.5
+_SMALLEST_PICTURE = 36
 
 
 class StudentPolicy(PriorPolicy):
@@ -71,9 +71,9 @@ class StudentPolicy(PriorPolicy):
         self._texts = [key for key, part in parts.items() if part.shape is None]
         state = sum(self._own_vectors.values()) + len(self._texts) * WORD_BUCKETS
         self._pictures = {
-            f"picture {key}": spaces.Box(0, 255, (3 * self.frames, *part.shape[:2]), np.uint8)
+            f"picture {key}": _picture_space(key, part, self.frames, features_extractor_class)
             for key, part in parts.items()
-            if part.shape is not None and is_picture(part.shape)
+            if channel_axis(part.shape)
         }
         seen: dict[str, Any] = {"state": floats(state), **self._pictures}
         self.trunk = features_extractor_class(spaces.Dict(seen), **(features_extractor_kwargs or {}))
@@ -113,10 +113,12 @@ class StudentPolicy(PriorPolicy):
         ]
         inputs = {"state": torch.cat(state, dim=1)}
         for key, space in self._pictures.items():
+            own = parts_of(self.interface.space)[key.removeprefix("picture ")]
             pictures = torch.from_numpy(parts[key.removeprefix("picture ")])
-            if pictures.is_floating_point():
-                pictures = (255 * pictures).round().clamp(0, 255).byte()
-            inputs[key] = pictures.movedim(-1, -3).reshape(rows, *space.shape)
+            if pictures.dtype != torch.uint8:
+                low, high = float(own.low.min()), float(own.high.max())
+                pictures = (255 * (pictures - low) / (high - low)).round().clamp(0, 255).byte()
+            inputs[key] = pictures.movedim(channel_axis(own.shape) or -1, -3).reshape(rows, *space.shape)
         return inputs
 
     def calibrate(self, inputs: Inputs) -> None:
@@ -150,7 +152,7 @@ class StudentPolicy(PriorPolicy):
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, updates, cycle_momentum=False)
         for _ in range(updates):
             chosen = torch.randint(rows, (min(rows, _IMITATION_BATCH),))
-            batch = {key: part[chosen] for key, part in inputs.items()}
+            batch = {key: part[chosen].to(self.device) for key, part in inputs.items()}
             optimizer.zero_grad()
             kl_divergence(self._prior_distribution(batch), self.get_distribution(batch)).mean().backward()
             nn.utils.clip_grad_norm_(self.parameters(), 1.0)
@@ -187,7 +189,23 @@ class Student(BasePolicy):
     @torch.no_grad()
     def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
         policy = self._policy
+        if policy.training:
+            policy.set_training_mode(False)
         distribution = policy.get_distribution(
             {key: part.to(policy.device) for key, part in policy.seen(batch).items()}
         )
         return distribution.mode if noise is None else distribution.from_noise(noise.to(policy.device))
+
+
+def _picture_space(name: str, frame: spaces.Box, frames: int, extractor: type) -> spaces.Box:
+    """Its frames as channels, first."""
+    sides = list(frame.shape)
+    channels = sides.pop(channel_axis(frame.shape) or -1)
+    if not frame.is_bounded():
+        raise ValueError(f"A student scales the picture {name!r} by its bounds, and {frame} has none.")
+    if extractor is CombinedExtractor and min(sides) < _SMALLEST_PICTURE:
+        raise ValueError(
+            f"The picture {name!r} is {sides[0]} × {sides[1]}, and the default CNN needs {_SMALLEST_PICTURE} "
+            "pixels a side. Give policy_kwargs a features_extractor_class."
+        )
+    return spaces.Box(0, 255, (channels * frames, *sides), np.uint8)

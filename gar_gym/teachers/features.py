@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
+from gar_gym.teachers.frozen import overridden
 from gar_wrappers.layout import ActionLayout
 
 
@@ -20,25 +23,34 @@ class FeatureTap:
         if sorted(self.axes) != sorted("BTF"):
             raise ValueError(f"feature_axes must be an order of B, T and F, got {axes!r}.")
         self.projection, self._layout = projection, layout
+        self._heard: Any = None
+
+    def listening(self) -> AbstractContextManager[None]:
+        """``during`` enters it by itself, except within a compiled graph."""
+        if self.projection.forward == self._record:
+            return nullcontext()
+        self._forward = self.projection.forward
+        return overridden({self.projection: self._record})
 
     def during(self, step: Callable[[], Tensor]) -> tuple[Float[Tensor, "batch execute features"], Tensor]:
         """Run ``step``, and return the executed positions' features and its result."""
-        inputs: list[Tensor] = []
-
-        def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            inputs.append(args[0] if args else next(iter(kwargs.values())))
-
-        handle = self.projection.register_forward_pre_hook(record, with_kwargs=True)
-        try:
+        self._heard = None
+        if is_compiling():
             result = step()
-        finally:
-            handle.remove()
-        if not inputs:
+        else:
+            with self.listening():
+                result = step()
+        heard, self._heard = self._heard, None
+        if heard is None:
             raise ValueError(
                 f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
                 "module that velocity() calls last, as module(features) rather than through its weights."
             )
-        return self._arrange(inputs[-1], len(result)).float(), result
+        return self._arrange(heard, len(result)).float(), result
+
+    def _record(self, *args: Any, **kwargs: Any) -> Any:
+        self._heard = args[0] if args else next(iter(kwargs.values()))
+        return self._forward(*args, **kwargs)
 
     def _arrange(self, given: Tensor, count: int) -> Tensor:
         features, horizon, execute = given, self._layout.horizon, self._layout.execute

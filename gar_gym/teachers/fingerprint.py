@@ -14,7 +14,6 @@ from gymnasium import spaces
 from torch import Tensor
 
 from gar_gym.teachers.flow import FlowTeacher
-from gar_gym.teachers.frozen import frozen
 from gar_gym.teachers.observations import to_tensors
 
 _RESPONSE = "its response to a test input (encode, velocity)"
@@ -102,7 +101,7 @@ def _response(teacher: FlowTeacher) -> dict[str, Any] | None:
 def _function_outputs(teacher: FlowTeacher) -> list[float]:
     """Functions cannot be hashed, so each is known by its channel means on one made-up input."""
     batch, outputs = teacher.reader.read_one(_made_up(teacher.reader.space)), []
-    with frozen(list(teacher.model.modules()), teacher.device):
+    with teacher.frozen():
         if callable(teacher.offset):
             outputs.append(torch.as_tensor(teacher.offset(to_tensors(batch, teacher.device, torch.float32))))
         if teacher.decode is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import gymnasium as gym
@@ -53,6 +54,8 @@ class FlowTeacher:
     # Tensors outside the model that its preprocessing depends on, and whether it runs under autocast.
     statistics: Sequence[Tensor] = ()
     autocasts = False
+    # The name and options that open it again, if it was opened by name.
+    origin: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -94,6 +97,7 @@ class FlowTeacher:
         self.offset = offset if callable(offset) else self._per_coordinate("offset", offset)
         self._dtype = dtype
         self._modules = list(model.modules())
+        self.unchecked: list[Tensor] = []  # sums that a compiled graph leaves for its caller to check
         # Parameters first: a buffer of statistics may well be float64 in a float32 model.
         self._weight_home = next(
             (
@@ -144,6 +148,10 @@ class FlowTeacher:
         self.scale = self.scale.to(device)
         return self
 
+    def frozen(self) -> AbstractContextManager[None]:
+        """Evaluation mode without gradients, leaving no trace on the model."""
+        return frozen(self._modules, self.device)
+
     def probe(
         self,
         batch: Batch,
@@ -154,7 +162,7 @@ class FlowTeacher:
         """One pass, ``time`` of the way from noise: features, and one step to the end in teacher units."""
         device, dtype = self.placement()
         x = noise.to(device).expand(batch_size(batch), -1, -1)
-        with frozen(self._modules, device):
+        with self.frozen():
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
             features, end = self.tap.during(lambda: self._advance(condition, x, time, 1 - time, dtype))
@@ -163,7 +171,7 @@ class FlowTeacher:
     def condition(self, batch: Batch) -> Any:
         """Encode a batch, to share between ``probe`` and ``sample``."""
         device, dtype = self.placement()
-        with frozen(self._modules, device):
+        with self.frozen():
             return self.encode(to_tensors(batch, device, dtype))
 
     def sample(
@@ -192,7 +200,7 @@ class FlowTeacher:
         """The velocity towards the action, ``time`` of the way from noise, whichever way the model counts."""
 
         def query(shared: Any, x: Tensor, _: Any, dtype: torch.dtype) -> Tensor:
-            return _finite(self._advance(shared, x, time, 1.0, dtype) - x, "velocity")
+            return self._finite(self._advance(shared, x, time, 1.0, dtype) - x, "velocity")
 
         return self._in_blocks(query, batch, x, condition, self.usual_rows)
 
@@ -205,7 +213,7 @@ class FlowTeacher:
         x, max_rows = x.to(device), max_rows or contexts * draws
         width = math.ceil(draws / math.ceil(draws / min(max_rows, self.max_draws or draws)))
         bands = []
-        with frozen(self._modules, device):
+        with self.frozen():
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
             for top in range(0, contexts, max_rows // width):
@@ -252,7 +260,7 @@ class FlowTeacher:
                 self.offset = self.offset.to(device)
             return self.scale, self.offset[None]
         # Always float32: a position rounded to bfloat16 would move every action.
-        with frozen(self._modules, device):
+        with self.frozen():
             offset = torch.as_tensor(
                 self.offset(to_tensors(self._for_decoding(batch), device, torch.float32))
             )
@@ -264,7 +272,7 @@ class FlowTeacher:
                 f"{(size, layout.horizon, layout.dim)}."
             )
         offset = offset[:, None] if offset.ndim == 2 else offset[:, : layout.execute]
-        return self.scale, _finite(offset.detach().to(device, torch.float32), "offset")
+        return self.scale, self._finite(offset.detach().to(device, torch.float32), "offset")
 
     def _advance(self, condition: Any, x: Tensor, elapsed: float, step: float, dtype: torch.dtype) -> Tensor:
         """One Euler step, accumulated in float32."""
@@ -290,7 +298,14 @@ class FlowTeacher:
             if x.ndim != 3 or len(x) != count or x.shape[1] < execute or x.shape[2] < dim:
                 expected = (count, self.layout.horizon, dim)
                 raise ValueError(f"decode returned shape {tuple(x.shape)}; expected {expected}.")
-        return _finite(x[:, :execute, :dim], "velocity" if self.decode is None else "velocity or decode")
+        return self._finite(x[:, :execute, :dim], "velocity" if self.decode is None else "velocity or decode")
+
+    def _finite(self, tensor: Tensor, source: str) -> Tensor:
+        if torch.compiler.is_compiling():
+            self.unchecked.append(tensor.sum())
+        elif not math.isfinite(tensor.sum().item()):
+            raise ValueError(f"The teacher's {source} returned NaN or infinity for finite observations.")
+        return tensor
 
     def _per_coordinate(self, name: str, value: Any) -> Float[Tensor, "execute dim"]:
         array, layout = as_numbers(value, name).astype(np.float32, order="C"), self.layout
@@ -310,9 +325,3 @@ class FlowTeacher:
 def require_teacher(teacher: Any) -> None:
     if not isinstance(teacher, FlowTeacher):
         raise TypeError(f"teacher must be a FlowTeacher, got {type(teacher).__name__}.")
-
-
-def _finite(tensor: Tensor, source: str) -> Tensor:
-    if not math.isfinite(tensor.sum().item()):
-        raise ValueError(f"The teacher's {source} returned NaN or infinity for finite observations.")
-    return tensor

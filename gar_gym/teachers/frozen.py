@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
+Forwards = Mapping[nn.Module, Callable[..., Any]]
 _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
@@ -19,6 +22,9 @@ def frozen(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
 
     ``modules`` is ``list(model.modules())``. Threads that share the model take turns.
     """
+    if is_compiling():  # whoever calls the graph has done it
+        yield
+        return
     with _LOCKS.get(modules[0]) or _LOCKS.setdefault(modules[0], threading.RLock()):
         generators = [torch.default_generator]
         if device.type == "cuda":
@@ -36,6 +42,22 @@ def frozen(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
             _set_mode(training, True)
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
+
+
+@contextmanager
+def overridden(forwards: Forwards) -> Iterator[None]:
+    """Give these modules another ``forward`` for a while. Unlike a passing hook, it can be compiled."""
+    own = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, earlier in own.items():
+            if earlier is None:
+                del vars(module)["forward"]
+            else:
+                vars(module)["forward"] = earlier
 
 
 def _set_mode(modules: list[nn.Module], training: bool) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, redirect_stdout
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gar_gym import storage
+from gar_gym import hub, storage
 from gar_gym.teachers.flow import FlowTeacher
 from gar_gym.teachers.transformer import FlowTransformer
 from gar_gym.teachers.vla.base import Options
@@ -32,7 +32,8 @@ ADAPTERS = {
     "gr00t_n1_5": ("groot_n15.GrootN15Teacher", {"embodiment"}),
     "mibot": ("xiaomi.XiaomiTeacher", {"embodiment", "features"}),
 }
-_NOT_NEEDED = ["*.pt", "*.pth", "*.bin", "*.onnx", "*.mp4", "*.gif"]  # such as an optimiser's state
+# What `lerobot-train` leaves.
+_TRAINING_LEVELS = "pretrained_model", "checkpoints/last/pretrained_model"
 
 
 def load_teacher(
@@ -70,16 +71,22 @@ def load_teacher(
         commands = [Command(**each) if isinstance(each, Mapping) else each for each in commands]
     options = Options(execute, commands, cameras, image_size, embodiment, features)
     chosen = {name for name, value in vars(options).items() if value != getattr(Options, name)}
-    folder = _folder(checkpoint, revision)
+    folder = hub.fetch("checkpoint folder", checkpoint, revision)
+    name, revision = hub.pinned(checkpoint, folder)
+    given = {key: value for key, value in asdict(options).items() if key in chosen}
+    origin: dict[str, Any] = {"name": name, "options": given | ({"revision": revision} if revision else {})}
+    folder = next((folder / each for each in _TRAINING_LEVELS if (folder / each).is_dir()), folder)
     if (folder / "teacher.json").is_file():
         _require_applicable(chosen, "a FlowTransformer")
-        return FlowTransformer.load(folder).teacher().to(device or "cpu")
+        teacher: Any = FlowTransformer.load(folder).teacher()
+        teacher.origin = origin
+        return teacher.to(device or "cpu")
     kind = _kind(folder)
     path, own_options = ADAPTERS[kind]
     _require_applicable(chosen - {"execute", "commands", "image_size", *own_options}, kind)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    module, name = path.split(".")
-    adapter = getattr(import_module(f"gar_gym.teachers.vla.{module}"), name)
+    module, _, title = path.partition(".")
+    adapter = getattr(import_module(f"gar_gym.teachers.vla.{module}"), title)
     import_extra("transformers", "xiaomi" if kind == "mibot" else "lerobot", f"A {kind} checkpoint")
     # GR00T N1.5's "remote" code is a backbone inside its installed package, never the checkpoint's.
     guard = nullcontext() if kind == "gr00t_n1_5" else remote_code(trust_remote_code)
@@ -88,39 +95,14 @@ def load_teacher(
         teacher = adapter(
             folder.resolve(), replace(options, trust_remote_code=trust_remote_code, device=device)
         )
+    teacher.origin = origin
+    teacher.reopen = partial(load_teacher, name, trust_remote_code=trust_remote_code, **origin["options"])
     return teacher.to(device)
 
 
 def _require_applicable(options: set[str], kind: str) -> None:
     if options:
         raise ValueError(f"These options do not apply to {kind}: {', '.join(sorted(options))}.")
-
-
-def _folder(checkpoint: str | Path, revision: str | None) -> Path:
-    path = Path(checkpoint).expanduser()
-    if path.is_dir():
-        # What `lerobot-train` leaves, at any of its levels.
-        inner = (path / each for each in ("pretrained_model", "checkpoints/last/pretrained_model"))
-        return next((each for each in inner if each.is_dir()), path)
-    named = (
-        re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?:/(.+))?", checkpoint) if isinstance(checkpoint, str) else None
-    )
-    if not named or Path(path.parts[0]).is_dir():
-        raise FileNotFoundError(f"No checkpoint folder at {checkpoint}.")
-    hub = import_extra(
-        "huggingface_hub", "lerobot", f"{checkpoint} is not a folder, and fetching it from the Hub"
-    )
-    repository, inner_folder = named[1], named[2] or ""
-    try:
-        wanted = f"{inner_folder}/*" if inner_folder else None
-        home = hub.snapshot_download(
-            repository, revision=revision, allow_patterns=wanted, ignore_patterns=_NOT_NEEDED
-        )
-    except (OSError, ValueError) as error:
-        raise FileNotFoundError(
-            f"{checkpoint} is not a folder, and the Hub did not supply it: {error}"
-        ) from error
-    return Path(home, inner_folder)
 
 
 def _kind(folder: Path) -> str:

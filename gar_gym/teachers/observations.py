@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from gar_gym.arrays import as_numbers
 from gar_wrappers.history import History
-from gar_wrappers.nests import leaves, map_leaves
+from gar_wrappers.nests import map_leaves
 
 # A nest whose leaves are arrays [batch, ...] or, for text, lists of strings.
 Batch = Any
@@ -67,12 +67,14 @@ def readers(space: gym.Space, history: History | None) -> tuple[ObservationReade
 
 
 def batch_size(batch: Batch) -> int:
-    return len(next(leaves(batch)))
+    while isinstance(batch, dict):
+        batch = next(iter(batch.values()))
+    return len(batch)
 
 
 def take(batch: Batch, rows: np.ndarray) -> Batch:
     """The given rows of a batch."""
-    return map_leaves(lambda p: p[rows] if isinstance(p, np.ndarray) else [p[row] for row in rows], batch)
+    return map_leaves(lambda p: [p[row] for row in rows] if isinstance(p, list | tuple) else p[rows], batch)
 
 
 def join(batches: list[Batch]) -> Batch:
@@ -92,8 +94,8 @@ def to_tensors(batch: Batch, device: torch.device, dtype: torch.dtype) -> Any:
     def convert(part: Any) -> Any:
         if isinstance(part, list):
             return list(part)
-        tensor = torch.from_numpy(part)
-        return tensor.to(device, dtype if part.dtype.kind == "f" else tensor.dtype, copy=True)
+        tensor = part if isinstance(part, torch.Tensor) else torch.from_numpy(part)
+        return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
 
     return map_leaves(convert, batch)
 

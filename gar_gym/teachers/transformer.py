@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym import storage
-from gar_gym.teachers.encoders import ObservationEncoder, word_counts
+from gar_gym.teachers.encoders import ObservationEncoder, is_image, word_counts
 from gar_gym.teachers.flow import FlowTeacher
 from gar_wrappers import ActionLayout, History
 from gar_wrappers.simulator import instruction_space
@@ -144,9 +145,24 @@ class FlowTransformer(nn.Module):
         with storage.reading(folder), torch.random.fork_rng(devices=[]):
             fields["layout"] = ActionLayout.from_dict(fields["layout"])
             fields["history"] = fields["history"] and History(**fields["history"])
-            model = cls(TransformerConfig(**fields))
+            config = TransformerConfig(**fields)
+            if not _fits(config, weights):
+                raise ValueError("the sizes in teacher.json are not those of the weights")
+            model = cls(config)
             model.load_state_dict(weights)
         return model.eval()
+
+
+def _fits(config: TransformerConfig, weights: Mapping[str, Tensor]) -> bool:
+    """Checked before anything is built: a damaged manifest could ask for any amount of memory."""
+    frames = config.history.frames if config.history else 1
+    inputs = frames * sum(1 if is_image(shape) else math.prod(shape) for shape in config.shapes.values())
+    return (
+        weights["position"].shape == (config.layout.horizon, config.width)
+        and len(weights["out.bias"]) == config.layout.dim
+        and config.depth < len(weights)
+        and inputs <= weights["encoder.mix.0.weight"].shape[1]
+    )
 
 
 def _named(observations: Tensor | Mapping[str, Any]) -> Mapping[str, Any]:

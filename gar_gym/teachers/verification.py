@@ -13,14 +13,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
-from gar_gym.teachers.frozen import frozen
 from gar_gym.teachers.observations import Batch, batch_size, take, to_tensors
 from gar_gym.teachers.vla.base import VLATeacher
 
 # For float32 and for anything coarser.
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.04
 _DRAWS = 2
-_INSTRUCTIONS = "open the drawer", "put both the alphabet soup and the tomato sauce in the basket"
+INSTRUCTIONS = "open the drawer", "put both the alphabet soup and the tomato sauce in the basket"
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def verify(teacher: FlowTeacher, observations: Any = None, seed: int = 0) -> lis
     require_teacher(teacher)
     rng = np.random.default_rng(seed)
     if observations is None:
-        observations = [made_up(teacher.reader.space, text, rng) for text in _INSTRUCTIONS]
+        observations = [made_up(teacher.reader.space, text, rng) for text in INSTRUCTIONS]
     batch, _ = teacher.reader.read(observations)
     shape = teacher.own_noise_shape if isinstance(teacher, VLATeacher) else teacher.noise_shape
     noise = torch.from_numpy(rng.standard_normal((batch_size(batch), _DRAWS, *shape), np.float32))
@@ -66,7 +65,7 @@ def verify(teacher: FlowTeacher, observations: Any = None, seed: int = 0) -> lis
     checks = [_compare("batched against single", teacher, together, offset + scale * singly, batch)]
     if isinstance(teacher, VLATeacher):
         device = teacher.device
-        with frozen(list(teacher.model.modules()), device):
+        with teacher.frozen():
             own = [
                 teacher.own_inference(to_tensors(context, device, torch.float32), noise[row, -1:].to(device))
                 for context, row in alone
@@ -98,7 +97,7 @@ def _compare(
     decoded, flips = offset + scale * samples, []
     # Decoding may stretch and shift, so it is asked where x = 0 lies, and how far a unit of x goes.
     zero = samples.new_zeros(len(samples), *teacher.noise_shape)
-    with frozen(list(teacher.model.modules()), teacher.device):
+    with teacher.frozen():
         centre, further = (teacher.executed(zero + x, batch) for x in (0.0, 0.5))
     size = scale.abs() * ((further - centre).abs().amax((0, 1)) + (samples - centre).abs())
     rounding = 4 * torch.finfo(torch.float32).eps * decoded.abs()

@@ -69,6 +69,11 @@ class TwoObjects(Drift):
         return {name: [0.06 * (name in self.order[: (self.steps + 3) // 4]), 0, 0] for name in "ab"}
 
 
+class Unseeded(TwoObjects):
+    def object_positions(self):
+        return {"a": np.random.default_rng().normal(size=3)}
+
+
 def test_a_policy_that_tosses_a_coin_has_one_bit():
     centre = -analytic_teacher().model.intercept[:3].detach()
     policies = {
@@ -85,6 +90,8 @@ def test_a_policy_that_tosses_a_coin_has_one_bit():
     assert result["counts"][-1]["counts"] == {"nothing moved": 40}
     with pytest.raises(TypeError, match="object_positions"):
         order_diversity(policies, Drift)
+    with pytest.raises(ValueError, match="began differently"):
+        order_diversity(policies, Unseeded, progress=False)
 
 
 def test_a_real_scene_names_its_free_objects():

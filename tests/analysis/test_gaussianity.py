@@ -49,6 +49,15 @@ def test_a_bimodal_teacher_is_flagged():
     assert result["verdict"] == "not Gaussian" and len(result["flagged"]) == len(result["hollow"]) == 6
 
 
+def test_two_modes_in_one_of_many_channels_are_flagged_in_any_units():
+    def two_modes(x, _):
+        return 0.1 * x + (x[:, :1, :1] - x[:, :1, :1].median()).sign() * torch.eye(7)[0]
+
+    teacher = analytic_teacher(ActionLayout(16, 7, commands=[Command(6)]), decode=two_modes, offset=90.0)
+    result = diagnose(teacher, contexts(2), samples=128, **FEW)
+    assert result["verdict"] == "not Gaussian" and result["rows"][0]["unit"] == "action units"
+
+
 def test_an_arm_is_measured_in_millimetres_and_degrees():
     teacher = analytic_teacher(ActionLayout(2, 7, commands=[Command(6)]), scale=0.1)
     arm, plain = (
@@ -72,6 +81,7 @@ def test_constants_and_zero_means_give_no_nan_and_no_flag(options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"groups": []}, "at least one group"),
         ({"samples": 10}, "samples must be at least 64"),
         ({"groups": [ActionGroup("g", [5])]}, r"continuous channels, which are \[0, 1\]"),
     ],

@@ -97,3 +97,23 @@ def test_images_stream_through(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0] < 300 * 128 * 128 * 3
+
+
+@pytest.mark.parametrize(
+    "error", [torch.cuda.OutOfMemoryError("CUDA"), RuntimeError("can't allocate memory")]
+)
+def test_the_batch_shrinks_when_memory_runs_out(error, tmp_path):
+    def velocity(condition, x, t):
+        if len(x) > room:
+            raise error
+        return model.velocity(condition, x, t)
+
+    model, banks = analytic_teacher().model, []
+    for room in (1000, 5):
+        teacher = analytic_teacher(model=model, velocity=velocity)
+        banks.append(collect(teacher, contexts(40), tmp_path / str(room), samples=8, progress=False))
+    for whole, shrunk in zip(*(bank.shards() for bank in banks), strict=True):
+        torch.testing.assert_close(vars(shrunk), vars(whole))
+    room = 0
+    with pytest.raises(type(error)):
+        collect(teacher, contexts(40), tmp_path / "none", progress=False)

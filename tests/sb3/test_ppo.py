@@ -64,7 +64,7 @@ def test_every_first_ratio_is_one_and_readouts_start_at_the_prior(policy, kind):
         np.testing.assert_array_equal(
             model.to_gar().act(contexts(9), seed=1), policy.act(contexts(9), seed=1)
         )
-    model.learn(300, callback := AtRolloutEnd(look))
+    model.learn(600, callback := AtRolloutEnd(look))
     gaps, kls = np.transpose(callback.seen)
     assert len(gaps) > 1 and gaps.max() < 1e-4 and kls[-1] > 0 and (kls[0] == 0) == (kind == "ReadoutPolicy")
     assert all(torch.equal(before[name], part) for name, part in policy.readouts.state_dict().items())
@@ -302,21 +302,31 @@ def test_images_text_history_and_privileged_state(kind, chunks, parallel):
     ].shape == (2,)
 
 
-def test_a_cnn_student_reads_a_bare_image():
-    def pictures():
-        return gym.wrappers.TransformObservation(Instructed(), lambda seen: seen["image"], space)
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, 255, (36, 36, 3), np.uint8),
+        spaces.Box(0, 255, (3, 36, 36), np.float32),
+        spaces.Box(-1, 12, (36, 36, 1), np.float32),
+    ],
+)
+def test_a_cnn_student_reads_a_bare_image(space):
+    def picture(level):
+        return np.full(space.shape, level, space.dtype)
 
-    space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
-    teacher = analytic_teacher(observation_space=space, encode=lambda images: images[:, 0, 0] / 12)
-    prior = distill(
-        teacher,
-        np.arange(12, dtype=np.uint8).repeat(36 * 36 * 3).reshape(-1, 36, 36, 3),
-        recipe=QUICK,
-        progress=False,
-    )
-    student = PriorPPO("CnnPolicy", pictures(), prior=prior, **SMALL).learn(1).to_policy()
-    images = np.stack([np.full((36, 36, 3), level, np.uint8) for level in (2, 10)])
-    assert np.ptp(student.act(images, deterministic=True), axis=0).max() > 1e-3
+    env = gym.wrappers.TransformObservation(Instructed(), lambda seen: picture(seen["image"][0, 0, 0]), space)
+    teacher = analytic_teacher(observation_space=space, encode=lambda images: images.flatten(1)[:, :3] / 12)
+    prior = distill(teacher, [picture(level) for level in range(12)], recipe=QUICK, progress=False)
+    student = PriorPPO("CnnPolicy", env, prior=prior, **SMALL | {"n_steps": 4}).learn(1).to_policy()
+    assert np.ptp(student.act(np.stack([picture(2), picture(10)]), deterministic=True), axis=0).max() > 1e-3
+
+
+def test_chunked_and_plain_environments_are_told_apart(markov_policy, tmp_path):
+    model = model_of("ReadoutPolicy", markov_policy, chunks=True)
+    with pytest.raises(ValueError, match="without chunks="):
+        model.learn(1, [EvalCallback(make_vec_env(Drift, chunks=markov_policy))])
+    model.learn(1, progress_bar=True).save(tmp_path / "model")
+    assert PriorPPO.load(tmp_path / "model", make_vec_env(Drift), prior=markov_policy).learn(1).num_timesteps
 
 
 @pytest.mark.parametrize(
@@ -327,6 +337,7 @@ def test_a_cnn_student_reads_a_bare_image():
         (lambda: VecNormalize(DummyVecEnv([Drift])), {}, "norm_obs=False"),
         (lambda: gym.vector.SyncVectorEnv([Drift]), {}, "make_vec_env"),
         (Drift, {"prior": None}, "must be a GARPolicy"),
+        (Drift, {"policy_kwargs": {"ortho_init": True}}, "do not apply: ortho_init"),
         (Drift, {"kl_coef": -1}, "at least 0"),
         (Drift, {"kl_coef": 0, "kl_target": 1}, "kl_target"),
     ],
@@ -345,6 +356,7 @@ def test_the_command_trains_resumes_and_reports(markov_policy, tmp_path, capsys)
     assert main([*command, str(int(first.name[7:]) + 1)]) == main(["report", str(tmp_path / "run")]) == 0
     assert len(list(tmp_path.glob("run/policy-*"))) == 2 and (tmp_path / "run/report/learning.pdf").exists()
     assert GARPolicy.load(first, markov_policy.teacher).act(contexts(1)).shape == (1, 3, 2)
+    assert len(EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("train/prior_kl")) == 2
     assert main([*command, "100", "--student"]) == 1 and "differs in: student" in capsys.readouterr().err
 
 

@@ -40,7 +40,10 @@ class ActionChunks(gym.Wrapper, gym.utils.RecordConstructorArgs):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         chunk = np.asarray(action, dtype=np.float64)
         if chunk.shape != self._shape:
-            raise ValueError(f"A chunk must have shape {self._shape} (execute, dim), got {chunk.shape}.")
+            hint = " Single actions need the plain environment." * (chunk.shape == self._shape[1:])
+            raise ValueError(
+                f"A chunk must have shape {self._shape} (execute, dim), got {chunk.shape}.{hint}"
+            )
         if not np.isfinite(chunk).all():
             raise ValueError("The chunk contains NaN or infinity; none of it was executed.")
         rewards, successes, steps = np.zeros(len(chunk)), [], 0

@@ -12,11 +12,13 @@ from unittest import mock
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
+from gar_gym.teachers.fingerprint import differences, fingerprint
 from gar_gym.teachers.flow import FlowTeacher
+from gar_gym.teachers.frozen import Forwards, overridden
 from gar_gym.teachers.observations import Batch
 from gar_wrappers import ActionLayout, Command
 
@@ -50,15 +52,46 @@ class VLATeacher(FlowTeacher, ABC):
 
     Attributes:
         own_noise_shape: The noise that the model's own inference takes, of which ours is the first steps.
+        own_takes_batches: Whether that inference takes several observations at once.
+        reopen: Loads it again.
     """
 
     own_noise_shape: tuple[int, int]
+    own_takes_batches = True
+    reopen: Callable[..., VLATeacher]
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        encode: Callable[[Any], Any],
+        unread: Sequence[nn.Module] = (),
+        **options: Any,
+    ) -> None:
+        """``unread`` are modules of the prefix whose outputs no action depends on."""
+        heads = [module for name, module in model.named_modules() if name.endswith("lm_head")]
+        skipped = dict.fromkeys(heads, _no_logits) | dict.fromkeys(unread, torch.zeros_like)
+
+        def trimmed(observations: Any) -> Any:
+            with overridden(skipped):
+                return encode(observations)
+
+        super().__init__(model, encode=trimmed, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the checkpoint itself: it is too large to send."""
+        return _reopened, (self.reopen, fingerprint(self))
+
+    def __copy__(self) -> VLATeacher:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
 
     @abstractmethod
     def own_inference(
-        self, observations: Any, noise: Float[Tensor, "1 own_horizon noise_dim"]
-    ) -> Float[Tensor, "1 steps dim"]:
-        """One observation through its makers' code alone, decoded, in the environment's order."""
+        self, observations: Any, noise: Float[Tensor, "batch own_horizon noise_dim"]
+    ) -> Float[Tensor, "batch steps dim"]:
+        """Observations through its makers' code alone, decoded, in the environment's order."""
 
     @property
     def max_draws(self) -> int:
@@ -70,6 +103,25 @@ class VLATeacher(FlowTeacher, ABC):
 
     def _for_decoding(self, batch: Batch) -> Batch:
         return {"state": batch["state"]}
+
+    def _shortcuts(self, prefix: Any) -> Forwards:
+        """What stands in for modules during a step, such as projections that the prefix already holds."""
+        return {}
+
+    def _advance(self, condition: Any, *step: Any) -> Tensor:
+        with overridden(self._shortcuts(condition)):
+            return super()._advance(condition, *step)
+
+
+def _no_logits(hidden: Tensor) -> Tensor:
+    return hidden[..., :0]
+
+
+def _reopened(reopen: Callable[[], VLATeacher], recorded: Mapping[str, Any]) -> VLATeacher:
+    teacher = reopen()
+    if changed := differences(fingerprint(teacher), recorded):
+        raise ValueError(f"Opened in another process, the checkpoint differs in {', '.join(changed)}.")
+    return teacher
 
 
 class _Reached(BaseException):

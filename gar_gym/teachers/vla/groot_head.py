@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor, nn
+from torch import Tensor
 
+from gar_gym.teachers.frozen import Forwards
 from gar_gym.teachers.vla.base import arguments_of, each_context, join_padded
 
 
@@ -22,6 +23,10 @@ class GrootHead:
     def __init__(self, head: Any, infer: Callable[[Any], Any], bf16_devices: tuple[str, ...]) -> None:
         self.head, self._infer, self._bf16_devices = head, infer, bf16_devices
         self.noise_shape = head.config.action_horizon, head.action_dim
+        self._crossing = [
+            block.attn1 for block in head.model.transformer_blocks if block.attn1.is_cross_attention
+        ]
+        self._projections = [projection for each in self._crossing for projection in (each.to_k, each.to_v)]
 
     def encode(self, observations: dict[str, Any]) -> dict[str, Tensor]:
         """One context at a time: the head's own layers would attend to a shorter prompt's padding."""
@@ -38,7 +43,7 @@ class GrootHead:
         masks = {
             key: prefix[key] for key in ("image_mask", "backbone_attention_mask") if "image_mask" in prefix
         }
-        with self._autocast(x), self._shared_cross_attention(prefix["backbone_attention_mask"]):
+        with self._autocast(x):
             # A context's draws go side by side through the layers that copy their weights for each row.
             folded = x.reshape(contexts, draws * horizon, -1).to(prefix["features"].dtype)
             actions = head.action_encoder(folded, bucket[::draws], embodiment).reshape(rows, horizon, -1)
@@ -59,7 +64,10 @@ class GrootHead:
         with self._autocast(inputs["state"]):
             features = self.head.process_backbone_output(backbone)["backbone_features"]
             state = self.head.state_encoder(inputs["state"].reshape(1, 1, -1), inputs["embodiment_id"])
-        prefix = {"features": features, "state": state, "embodiment": inputs["embodiment_id"]}
+            prefix = {
+                f"projected {n}": projection(features) for n, projection in enumerate(self._projections)
+            }
+        prefix |= {"features": features, "state": state, "embodiment": inputs["embodiment_id"]}
         if getattr(self.head.config, "use_alternate_vl_dit", False):
             return prefix | {key: backbone[key] for key in ("image_mask", "backbone_attention_mask")}
         return prefix | {"backbone_attention_mask": torch.ones_like(features[..., 0], dtype=torch.bool)}
@@ -68,22 +76,22 @@ class GrootHead:
         kind = tensor.device.type
         return torch.autocast(kind, torch.bfloat16, enabled=kind in self._bf16_devices)
 
-    @contextmanager
-    def _shared_cross_attention(self, valid: Bool[Tensor, "contexts tokens"]) -> Iterator[None]:
-        """All of a context's draws query its keys and values at once, so those are projected only once."""
-        shapes = []
+    def shortcuts(self, prefix: dict[str, Tensor]) -> Forwards:
+        """Keys and values are projected once a context, and all of its draws query them at once."""
+        valid = prefix["backbone_attention_mask"]
+        return {each: partial(_attend_together, each, valid) for each in self._crossing} | {
+            projection: partial(_answer, prefix[f"projected {n}"])
+            for n, projection in enumerate(self._projections)
+        }
 
-        def before(_: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> Any:
-            shapes.append(args[0].shape)
-            if kwargs["encoder_hidden_states"] is None:
-                return None
-            mask = valid if kwargs["attention_mask"] is None else kwargs["attention_mask"]
-            return (args[0].reshape(len(valid), -1, args[0].shape[-1]),), {**kwargs, "attention_mask": mask}
 
-        with ExitStack() as hooks:
-            for block in self.head.model.transformer_blocks:
-                hooks.enter_context(block.attn1.register_forward_pre_hook(before, with_kwargs=True))
-                hooks.enter_context(
-                    block.attn1.register_forward_hook(lambda *call: call[-1].reshape(shapes.pop()))
-                )
-            yield
+def _attend_together(
+    attention: Any, valid: Bool[Tensor, "contexts tokens"], queries: Tensor, **inputs: Any
+) -> Tensor:
+    inputs["attention_mask"] = valid if inputs["attention_mask"] is None else inputs["attention_mask"]
+    folded = queries.reshape(len(valid), -1, queries.shape[-1])
+    return type(attention).forward(attention, folded, **inputs).reshape(queries.shape)
+
+
+def _answer(known: Tensor, _: Tensor) -> Tensor:
+    return known

@@ -14,7 +14,9 @@ from gar_gym.teachers.vla.lerobot_checkpoint import Checkpoint
 
 
 class ExpertTeacher(VLATeacher):
-    def __init__(self, checkpoint: Checkpoint, options: Options, num_steps: int, causal: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, options: Options, num_steps: int, causal: bool, language_model: Any
+    ) -> None:
         self.checkpoint, self.flow, config = checkpoint, checkpoint.policy.model, checkpoint.config
         layout = options.layout(config.chunk_size, checkpoint.usual, causal)
         self.own_noise_shape = config.chunk_size, config.max_action_dim
@@ -22,6 +24,7 @@ class ExpertTeacher(VLATeacher):
         super().__init__(
             checkpoint.policy,
             encode=self._prefix,
+            unread=[language_model.layers[-1].mlp],  # the expert reads keys and values, which come before it
             velocity=self._step,
             projection=self.flow.action_out_proj,
             num_steps=num_steps,

@@ -22,7 +22,8 @@ class Pi0Teacher(ExpertTeacher):
 
     def __init__(self, folder: Path, options: Options) -> None:
         checkpoint = Checkpoint(folder, options)
-        super().__init__(checkpoint, options, checkpoint.config.num_inference_steps, causal=False)
+        language_model = checkpoint.policy.model.paligemma_with_expert.paligemma.model.language_model
+        super().__init__(checkpoint, options, checkpoint.config.num_inference_steps, False, language_model)
 
     def _step(self, prefix: dict[str, Any], x: Tensor, t: Tensor) -> Float[Tensor, "rows horizon noise_dim"]:
         from lerobot.policies.common.vla_utils import prepare_attention_masks_4d

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from gar_gym.teachers.frozen import Forwards
 from gar_gym.teachers.vla.base import Options, fold
 from gar_gym.teachers.vla.lerobot_checkpoint import Checkpoint
 from gar_gym.teachers.vla.lerobot_expert import ExpertTeacher
@@ -21,7 +22,24 @@ class SmolVLATeacher(ExpertTeacher):
         checkpoint = Checkpoint(folder, options)
         if checkpoint.config.adapt_to_pi_aloha:
             raise ValueError("SmolVLA checkpoints with adapt_to_pi_aloha are not supported.")
-        super().__init__(checkpoint, options, checkpoint.config.num_steps, causal=True)
+        both = checkpoint.policy.model.vlm_with_expert
+        language_model, every = both.get_vlm_model().text_model, both.self_attn_every_n_layers
+        # The layers that project the prefix's keys and values again, at every step.
+        self._crossing = {
+            number: (layer.self_attn.k_proj, layer.self_attn.v_proj)
+            for number, layer in enumerate(both.get_model_layers([language_model, both.lm_expert])[1])
+            if layer is not None and "cross" in both.attention_mode and (every <= 0 or number % every)
+        }
+        super().__init__(checkpoint, options, checkpoint.config.num_steps, True, language_model)
+
+    def _prefix(self, observations: dict[str, Any]) -> dict[str, Any]:
+        prefix = super()._prefix(observations)
+        for number, projections in self._crossing.items():
+            prefix["layers"][number] = tuple(map(_projected, projections, prefix["layers"][number]))
+        return prefix
+
+    def _shortcuts(self, prefix: Any) -> Forwards:
+        return {projection: _unchanged for pair in self._crossing.values() for projection in pair}
 
     def _step(self, prefix: dict[str, Any], x: Tensor, t: Tensor) -> Float[Tensor, "rows horizon noise_dim"]:
         valid, (rows, horizon, _) = prefix["valid"], x.shape
@@ -36,3 +54,12 @@ class SmolVLATeacher(ExpertTeacher):
             use_cache=True,
         )
         return self.flow.action_out_proj(hidden.reshape(rows, horizon, -1).to(torch.float32))
+
+
+def _projected(projection: Any, cached: Float[Tensor, "contexts heads tokens size"]) -> Tensor:
+    tokens = cached.transpose(1, 2).flatten(2).to(projection.weight.dtype)
+    return projection(tokens).unflatten(2, (-1, cached.shape[-1])).transpose(1, 2)
+
+
+def _unchanged(tokens: Tensor) -> Tensor:
+    return tokens

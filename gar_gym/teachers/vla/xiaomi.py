@@ -46,6 +46,8 @@ _LIBERO_PROMPT = (
 class XiaomiTeacher(VLATeacher):
     """Its action tokens attend causally, so only the executed ones are computed."""
 
+    own_takes_batches = False
+
     def __init__(self, folder: Path, options: Options) -> None:
         if not options.trust_remote_code:
             raise RemoteCodeError("Xiaomi's model and processor classes")

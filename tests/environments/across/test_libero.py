@@ -1,10 +1,16 @@
 """LIBERO here, LeRobot in its own environment."""
 
+import json
+import site
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
 from gar_gym import read_demonstrations
+from gar_gym.cli import main
 from tests.environments.libero.stock import actions, make, stock_episode
 from tests.formats import write_lerobot
 
@@ -31,3 +37,28 @@ def test_a_lerobot_dataset_shows_what_the_environment_does(version, wrist, tmp_p
         for row, action in enumerate(recorded.actions(0)):
             assert data_equivalence(dict(recorded[row]), observation, exact=True)
             observation = env.step(action)[0]
+
+
+def test_a_real_vla_is_fine_tuned_on_libero_and_then_served_to_it(tmp_path, capsys):
+    root, lerobot = Path(__file__).parents[3], Path(".venvs/lerobot/bin")
+    script = [
+        lerobot / "python",
+        "-m",
+        "tests.environments.across.vla_on_libero",
+        tmp_path,
+        *site.getsitepackages(),
+    ]
+    subprocess.run(script, check=True, cwd=root)
+    serve = [lerobot / "gar", "serve", "--policy", tmp_path / "tuned", "--port", "0"]
+    with subprocess.Popen(serve, cwd=root, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+            scene = ["--suite", "libero_goal/8", "--env-kwargs", '{"image_size": 64, "horizon": 20}']
+            assert (
+                main(["evaluate", "--policy", url, *scene, "--episodes", "2", "--num-envs", "1", "--json"])
+                == 0
+            )
+        finally:
+            server.kill()
+    row = json.loads(capsys.readouterr().out)["policies"][url]
+    assert (row["kind"], row["episodes"], row["crashes"]) == ("GARPolicy", 2, 0)

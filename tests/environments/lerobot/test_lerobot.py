@@ -1,6 +1,7 @@
 """LeRobot's real classes, tiny and with random weights."""
 
 import json
+import pickle
 import shutil
 from functools import partial
 
@@ -11,13 +12,16 @@ import torch
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.processor.env_processor import LiberoProcessorStep
 from scipy.spatial.transform import Rotation
+from torch._dynamo.utils import counters
 
-from gar_gym import GARPolicy, TeacherPolicy, collect, load_teacher
+from benchmarks.random_vlas import statistics
+from gar_gym import GARPolicy, TeacherPolicy, collect, distill, load_teacher
 from gar_gym.cli import main
 from gar_gym.teachers.vla.base import given_noise
 from gar_wrappers import libero, robocasa
 from tests.environments.lerobot.checks import observations, require_distillable, require_faithful
-from tests.environments.lerobot.tiny import LIBERO, ROBOCASA, save_tiny, small_gemmas, statistics
+from tests.environments.lerobot.tiny import LIBERO, ROBOCASA, save_tiny, small_gemmas
+from tests.models import QUICK
 
 load = partial(load_teacher, image_size=64, device="cpu")
 ARM = {"cameras": ["top", "side"], "image_size": 64, "state": 6, "action": 6}
@@ -259,3 +263,44 @@ def test_on_a_gpu(kind, tmp_path):
     folder = save_tiny(tmp_path, kind)
     require_faithful(teacher := load(folder, device="cuda"), tolerance=1e-3 if kind != "groot" else 0.04)
     require_distillable(teacher, partial(load, folder, device="cuda"), tmp_path / "policy")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["smolvla", "pi05", "groot"])
+def test_compiled_equals_eager_for_any_instruction(kind, device, tmp_path, monkeypatch):
+    if device == "cpu":  # tracing is what differs by model; building C++ would take minutes for each
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    teacher = load(save_tiny(tmp_path, kind), device=device)
+    eager = distill(teacher, observations(teacher, 6), recipe=QUICK, samples=2, progress=False)
+    compiled, batch, graphs = eager.compile(), observations(teacher, 1), []
+    for words in range(1, 7):
+        batch["instruction"] = [" ".join(["open"] * words)]
+        np.testing.assert_allclose(
+            compiled.act(batch, seed=0), eager.act(batch, seed=0), atol=0.05 if kind == "groot" else 1e-3
+        )
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] and graphs[1] == graphs[-1]
+
+
+def test_another_process_opens_the_checkpoint_itself(smolvla):
+    teacher = load(smolvla, execute=4, commands=[])
+    packed, batch = pickle.dumps(TeacherPolicy(teacher)), observations(teacher, 1)
+    assert len(packed) < 100_000
+    np.testing.assert_allclose(
+        pickle.loads(packed).act(batch, seed=0), TeacherPolicy(teacher).act(batch, seed=0), atol=1e-4
+    )
+    teacher.flow.state_proj.bias.data += 1
+    with pytest.raises(ValueError, match="differs in weights"):
+        pickle.loads(pickle.dumps(teacher))
+
+
+def test_one_name_opens_a_policy_with_its_vla_and_it_can_be_timed(smolvla, tmp_path, capsys):
+    teacher = load(smolvla, execute=4)
+    policy = distill(teacher, batch := observations(teacher, 6), recipe=QUICK, samples=2, progress=False)
+    policy.save_pretrained(tmp_path)
+    np.testing.assert_array_equal(
+        GARPolicy.from_pretrained(tmp_path, device="cpu").act(batch, seed=0), policy.act(batch, seed=0)
+    )
+    assert main(["bench", "--policy", str(tmp_path), "--batches", "2", "--repeats", "1", "--json"]) == 0
+    (timing,) = json.loads(capsys.readouterr().out)["timings"]
+    assert len(timing["calls"]) == 9 and all(min(each.values()) > 0 for each in timing["stages"].values())

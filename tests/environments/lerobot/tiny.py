@@ -7,9 +7,10 @@ from unittest import mock
 
 import numpy as np
 import torch
-from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
+from lerobot.policies.factory import get_policy_class, make_policy_config
 
-from benchmarks.small_smolvla import WORDS, features, small_config, word_tokenizer
+from benchmarks.random_vlas import save_checkpoint, statistics
+from benchmarks.small_smolvla import features, small_config
 from tests.environments.lerobot.qwen import qwen_config, qwen_processor
 
 LIBERO = {"cameras": ["image", "image2"], "image_size": 64, "state": 8, "action": 7}
@@ -19,24 +20,6 @@ ROBOCASA = {
     "state": 16,
     "action": 12,
 }
-
-
-def statistics(state, action):
-    rng, found = np.random.default_rng(0), {}
-    for key, size in (("observation.state", state), ("action", action)):
-        mean, std = (
-            torch.tensor(rng.normal(0, 0.3, size)).float(),
-            torch.tensor(rng.uniform(0.3, 1, size)).float(),
-        )
-        found[key] = {
-            "mean": mean,
-            "std": std,
-            "q01": mean - 2 * std,
-            "q99": mean + 2 * std,
-            "min": mean - 3 * std,
-            "max": mean + 3 * std,
-        }
-    return found
 
 
 @contextmanager
@@ -133,7 +116,6 @@ def save_tiny(folder, kind, robot=LIBERO, stats=None, renames=None, **options):
     """Return the checkpoint's folder."""
     torch.manual_seed(0)
     options |= features(**robot)
-    word_tokenizer([*WORDS.split(), *map(str, range(256))]).save_pretrained(folder / "tokenizer")
     if kind == "smolvla":
         config = small_config(folder / "backbone", 32, 4, **options)
     elif kind == "groot":
@@ -150,16 +132,4 @@ def save_tiny(folder, kind, robot=LIBERO, stats=None, renames=None, **options):
         for weight in policy.parameters():
             weight.add_(torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1) / 2)
     stats = statistics(robot["state"], robot["action"]) if stats is None else stats
-    # The real processors name gated repositories for their tokenizers.
-    with mock.patch("lerobot.processor.tokenizer_processor.AutoTokenizer"):
-        pre, post = make_pre_post_processors(config, dataset_stats=stats)
-    for step in pre.steps:
-        if "paligemma" in getattr(step, "tokenizer_name", ""):
-            step.tokenizer_name = str(folder / "tokenizer")
-        if hasattr(step, "model_name"):
-            step.model_name = str(folder / "qwen")
-        if renames and hasattr(step, "rename_map"):
-            step.rename_map = renames
-    for part in (policy, pre, post):
-        part.save_pretrained(folder / "checkpoint")
-    return folder / "checkpoint"
+    return save_checkpoint(folder, policy, stats, renames)

@@ -1,0 +1,145 @@
+"""The paper's timing protocol: from an observation in memory to a decoded action, against two baselines."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gar_gym.evaluation.intervals import percentile_interval
+from gar_gym.evaluation.latency import time_calls
+from gar_gym.policy import GARPolicy, TeacherPolicy
+from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers.observations import Batch, batch_size, take, to_tensors
+from gar_gym.teachers.vla.base import VLATeacher
+
+SHIPPED, OPTIMISED = "teacher as shipped", "teacher optimised"
+STAGES = "preprocessing", "prefix", "action transformer", "readout"
+
+
+def as_shipped(teacher: FlowTeacher) -> Callable[[Batch], Any]:
+    """A published model's own inference. For any other, a bare Euler loop, which checks nothing."""
+    device, dtype = teacher.placement()
+
+    @torch.no_grad()
+    def published(batch: Batch) -> list[Any]:
+        assert isinstance(teacher, VLATeacher)
+        rows = np.arange(batch_size(batch))
+        parts = [batch] if teacher.own_takes_batches else [take(batch, row) for row in rows[:, None]]
+        noise = torch.randn(len(rows) // len(parts), *teacher.own_noise_shape, device=device)
+        return [teacher.own_inference(to_tensors(part, device, dtype), noise).cpu() for part in parts]
+
+    @torch.no_grad()
+    def bare(batch: Batch) -> np.ndarray:
+        observations, steps = to_tensors(batch, device, dtype), teacher.num_steps
+        condition = teacher.encode(observations)
+        x = torch.randn(batch_size(batch), *teacher.noise_shape, device=device, dtype=dtype)
+        for step in range(steps):
+            t = x.new_full((len(x),), 1 - step / steps if teacher.noise_at else step / steps)
+            x = x.add(teacher.velocity(condition, x, t), alpha=(-1 if teacher.noise_at else 1) / steps)
+        x = teacher.decode(x, observations) if teacher.decode else x
+        scale, offset = teacher.units(batch)
+        return (offset + scale * x[:, : teacher.layout.execute, : teacher.layout.dim]).cpu().numpy()
+
+    return published if isinstance(teacher, VLATeacher) else bare
+
+
+def speed_ups(
+    policy: GARPolicy,
+    batches: Sequence[Batch],
+    others: Mapping[str, Callable[[Batch], Any]] | None = None,
+    compiled: bool = False,
+    repeats: int = 192,
+    patience: float = 60.0,
+) -> list[dict[str, Any]]:
+    """A row for each baseline, for ``act`` and for each of ``others``: median ``ms``, and the speed-ups.
+
+    ``TeacherPolicy`` is the optimised teacher: it has every shortcut that GAR has, but for the single pass.
+    Intervals are 95%, from resampling whole rounds. Put a model of your own in evaluation mode first.
+    """
+    policies = {OPTIMISED: TeacherPolicy(policy.teacher), "raw one-step": policy.one_step(), "act": policy}
+    calls = {name: (each.compile() if compiled else each).act for name, each in policies.items()}
+    ms = time_calls(
+        {SHIPPED: as_shipped(policy.teacher), **calls, **(others or {})}, batches, repeats, patience
+    )
+    rounds = np.random.default_rng(0).integers(len(ms[SHIPPED]), size=(2000, len(ms[SHIPPED])))
+    medians = {name: (np.median(each), np.median(each[rounds], axis=1)) for name, each in ms.items()}
+    return [
+        {
+            "call": name,
+            "rounds": rounds.shape[1],
+            "ms": percentile_interval(*own)._asdict(),
+            **{
+                base: percentile_interval(*map(np.divide, medians[base], own))._asdict()
+                for base in (SHIPPED, OPTIMISED)
+            },
+        }
+        for name, own in medians.items()
+    ]
+
+
+def stages(
+    policy: GARPolicy, batches: Sequence[Batch], repeats: int, patience: float
+) -> dict[str, dict[str, float]]:
+    """Median milliseconds in each of ``STAGES``, uncompiled, for the shipped teacher and for ``act``.
+
+    The prefix starts at the model's first module, and the action transformer at the first of those that only
+    ``velocity`` runs. It ends with the last projection; what follows is the readout, or the teacher's
+    decoding.
+    """
+    teacher, marks = policy.teacher, dict[int, float]()
+
+    def mark(stage: int, again: bool = False) -> None:
+        if again or stage not in marks:
+            if teacher.device.type == "cuda":
+                torch.cuda.synchronize(teacher.device)
+            marks[stage] = time.perf_counter()
+
+    def timed(call: Callable[[Batch], Any], spans: list[Any]) -> Callable[[Batch], None]:
+        def run(batch: Batch) -> None:
+            marks.clear()
+            mark(0)
+            call(batch)
+            mark(4)
+            spans.append(np.diff([marks[0], marks.get(1, marks[2]), marks[2], marks[3], marks[4]]))
+
+        return run
+
+    condition = []
+    prefix = _leaves_run_by(teacher, lambda: condition.append(teacher.condition(batches[0])))
+    step = _leaves_run_by(
+        teacher, lambda: teacher.probe(batches[0], policy.readouts.noise, 0.0, condition[0])
+    )
+    first = next((module for module in step if module not in prefix), teacher.tap.projection)
+    calls, spans = (
+        {SHIPPED: as_shipped(teacher), "act": policy.act},
+        {SHIPPED: list[Any](), "act": list[Any]()},
+    )
+    with ExitStack() as hooks:
+        for module in prefix[:1]:
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_: mark(1)))
+        hooks.enter_context(first.register_forward_pre_hook(lambda *_: mark(2)))
+        hooks.enter_context(teacher.tap.projection.register_forward_hook(lambda *_: mark(3, again=True)))
+        ms = time_calls(
+            {name: timed(call, spans[name]) for name, call in calls.items()}, batches, repeats, patience
+        )
+    return {
+        name: dict(zip(STAGES, (1000 * np.median(each[-len(ms[name]) :], axis=0)).tolist(), strict=True))
+        for name, each in spans.items()
+    }
+
+
+def _leaves_run_by(teacher: FlowTeacher, run: Callable[[], Any]) -> list[nn.Module]:
+    """The model's innermost modules, in the order in which they ran."""
+    ran: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for module in teacher.model.modules():
+            if not any(module.children()):
+                hooks.enter_context(module.register_forward_pre_hook(lambda module, _: ran.append(module)))
+        run()
+    return ran

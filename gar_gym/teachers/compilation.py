@@ -1,0 +1,90 @@
+"""``torch.compile``, with CUDA graphs on a GPU, around functions that run a teacher."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from copy import copy
+from itertools import count
+from types import FunctionType
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from gar_gym.teachers.flow import FlowTeacher
+from gar_gym.teachers.observations import Batch
+from gar_wrappers.nests import leaves, map_leaves
+
+_NUMBERS = count()
+
+
+class Graph:
+    """A function of tensors, compiled at its first call on each kind of device."""
+
+    OPTIONS: ClassVar[dict[str, Any]] = {"cuda": {"triton.cudagraphs": True}}
+
+    def __init__(self, function: Callable[..., Any], teacher: FlowTeacher) -> None:
+        self._function, self._teacher = function, teacher
+        self._compiled: dict[str, Callable[..., Any]] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        device = self._teacher.device
+        if device.type not in self._compiled:
+            # torch counts compilations, and remembers shapes, by function. So each graph gets its own.
+            call = FunctionType(_call.__code__.replace(co_name=f"graph_{next(_NUMBERS)}"), globals())
+            self._compiled[device.type] = torch.compile(call, options=self.OPTIONS.get(device.type))
+        if device.type != "cuda":
+            return self._compiled[device.type](self._function, args, kwargs)
+        # A CUDA graph takes no inputs from the host, and its next run writes over its outputs.
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map_only(Tensor, Tensor.clone, self._compiled["cuda"](self._function, args, kwargs))
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return type(self), (self._function, self._teacher)
+
+
+class WholeGraph(Graph):
+    """A function of a batch without text. Encoder, passes and readouts become one graph.
+
+    On a CPU it is one call into C++, with the weights packed in, and with what depends only on the fixed
+    noise and time worked out beforehand.
+    """
+
+    OPTIONS: ClassVar[dict[str, Any]] = {**Graph.OPTIONS, "cpu": {"cpp_wrapper": True, "size_asserts": False}}
+
+    def __call__(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+        import torch._inductor.config  # slow to import
+
+        teacher = self._teacher
+        with teacher.frozen(), teacher.tap.listening():
+            teacher.unchecked.clear()
+            config = (
+                torch._inductor.config
+            )  # tracing reads this setting, so no option of compile can carry it
+            usual, config.freezing = config.freezing, teacher.device.type == "cpu"
+            try:
+                result = super().__call__(map_leaves(torch.from_numpy, batch), *args, **kwargs)
+            finally:
+                config.freezing = usual
+            if all(math.isfinite(total.item()) for total in teacher.unchecked):
+                return result
+        return self._function(batch, *args, **kwargs)  # which names the fault
+
+
+def reads_text(teacher: FlowTeacher) -> bool:
+    """A graph would be made anew for each string, so such a teacher's encoder stays outside."""
+    return any(isinstance(space, spaces.Text) for space in leaves(teacher.observation_space))
+
+
+def with_compiled_velocity(teacher: FlowTeacher) -> FlowTeacher:
+    other = copy(teacher)
+    other.velocity = Graph(teacher.velocity, teacher)
+    return other
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
