@@ -11,13 +11,17 @@ export LIBERO_CONFIG_PATH := $(CURDIR)/.venvs/libero/config
 export ROBOCASA_ASSETS_PATH := $(CURDIR)/.venvs/robocasa/standin
 
 .PHONY: demo test lint gl system-packages env-libero env-robocasa env-lerobot
-.PHONY: test-libero test-robocasa test-lerobot test-xiaomi test-across
+.PHONY: test-system test-libero test-robocasa test-lerobot test-xiaomi test-across
 
 demo: .venv/core
 	$(BIN)/gar demo
 
 test: .venv/dev gl
 	$(BIN)/python $(PYTEST)
+
+# Kills, Ray, compilation, the examples, and installs with the oldest and newest dependencies.
+test-system: .venv/dev .venvs/uv/bin/uv gl
+	$(BIN)/python $(PYTEST) --dist loadfile tests/system
 
 test-libero test-robocasa test-lerobot: test-%: env-% gl
 	.venvs/$*/bin/python $(PYTEST) tests/environments/$*

@@ -1,8 +1,6 @@
-"""Every analysis of the paper on the reference teachers, with a report each: ``python -m
-benchmarks.analyses``.
+"""The paper's analyses on the reference teachers, with a report each: ``python -m benchmarks.analyses``.
 
-Each step keeps its result, so the command resumes. Diversity needs LIBERO: run it there with ``--tasks
-libero``.
+It resumes. Diversity needs LIBERO, so run it in that environment too, with ``--tasks libero``.
 """
 
 from __future__ import annotations

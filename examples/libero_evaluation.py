@@ -5,12 +5,11 @@ The teacher is the small one in benchmarks/teachers, which sees where the object
 
 from pathlib import Path
 
-from gar_gym import TeacherPolicy, distill
+from gar_gym import TeacherPolicy, distill, load_teacher
 from gar_gym.evaluation import compare, suite
-from gar_gym.teachers import FlowTransformer
 
 if __name__ == "__main__":  # worker processes import this file
-    teacher = FlowTransformer.load(Path(__file__).parents[1] / "benchmarks/teachers/libero").teacher()
+    teacher = load_teacher(Path(__file__).parents[1] / "benchmarks/teachers/libero")
     tasks = suite("libero_object/0", cameras=(), objects=3)
 
     # With demonstration files: distill(teacher, read_demonstrations(folder), selection="libero").

@@ -142,11 +142,19 @@ class Policy(BasePolicy):
         other._eager, other._rng = eager, deepcopy(self._rng)
         if reads_text(eager.teacher):
             other.teacher = with_compiled_velocity(eager.teacher)
+            if isinstance(inner := vars(eager).get("policy"), Policy):  # a control acts through it
+                vars(other)["policy"] = inner.compile()
             graphs = {name: Graph(getattr(eager, name), eager.teacher) for name in self._OF_TENSORS}
         else:
             graphs = {name: WholeGraph(getattr(eager, name), eager.teacher) for name in self._OF_BATCHES}
         vars(other).update(graphs)
         return other
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Graphs cannot be copied or sent, so they are made again."""
+        if self._eager is None:
+            return super().__reduce_ex__(protocol)
+        return Policy.compile, (self._eager,), {"_rng": self._rng}
 
     def to(self: Self, device: str | torch.device) -> Self:
         """Move the policy, and with it the teacher's model."""

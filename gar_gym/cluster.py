@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 
@@ -93,8 +94,10 @@ class Cluster:
             raise ValueError(
                 "Ray was imported first, and would listen on the network. Call ray.init yourself."
             )
-        own = {"include_dashboard": False} if self.address == "local" else {}
-        with ray.init(self.address, logging_level="error", log_to_driver=False, **own):
+        # Even when it is turned off, the dashboard's process would ask cloud metadata services where it runs.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            connection = ray.init(self.address, logging_level="error", log_to_driver=False)
+        with connection:
             yield ray
 
 

@@ -119,11 +119,12 @@ class GARPolicy(Policy):
         return {**super().identity(), "readouts": self.readouts_digest()}
 
     def readouts_digest(self) -> str:
+        """SHA-256 of the readouts' tensors."""
         return digest(self.readouts.state_dict().values())
 
     def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
         outputs = self.teacher_pass(batch)
-        with torch.no_grad() if torch.compiler.is_compiling() else torch.inference_mode():
+        with torch.no_grad() if torch.compiler.is_dynamo_compiling() else torch.inference_mode():
             return self._draw(outputs, noise, mean_only)
 
     def _draw(self, outputs: tuple[Tensor, ...], noise: Tensor | None, mean_only: bool) -> Tensor:
@@ -146,6 +147,7 @@ class GARPolicy(Policy):
     def read_out(
         self, features: Tensor, one_step: Tensor, scale: Tensor, offset: Tensor
     ) -> ChunkDistribution:
+        """The distribution, in the environment's units, from what ``teacher_pass`` returned."""
         return ChunkDistribution(
             *self.readouts.forward(features, one_step), self.readouts.coordinates, scale, offset
         )

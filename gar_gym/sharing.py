@@ -1,5 +1,4 @@
-"""A policy as a folder that others can open by one name: its readouts, its teacher's name and a
-model card."""
+"""A policy as a folder that opens by one name: its readouts, its teacher's name and a model card."""
 
 from __future__ import annotations
 
@@ -8,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from gar_gym import hub, storage
+from gar_gym import storage
 from gar_gym.readouts import Readouts
 from gar_gym.teachers import FlowTeacher, FlowTransformer
 from gar_gym.teachers.fingerprint import differences, fingerprint
@@ -19,28 +18,35 @@ def save_pretrained(
     teacher: FlowTeacher, readouts: Readouts, folder: Path, name: str | None, public: bool
 ) -> None:
     """``name`` replaces the teacher's own. If ``public``, that must not be a path on this machine."""
-    origin, model = teacher.origin or readouts.origin, teacher.model
-    bundle = (
-        not name
-        and isinstance(model, FlowTransformer)
-        and not differences(fingerprint(model.teacher().to(teacher.device)), readouts.teacher)
-    )
-    if name:
-        options = {
-            key: value for key, value in (origin or {}).get("options", {}).items() if key != "revision"
-        }
-        origin = {"name": hub.pinned(name, Path())[0] if Path(name).is_dir() else name, "options": options}
-    origin = None if bundle else origin
+    model = teacher.model
+    own = isinstance(model, FlowTransformer) and model.teacher().to(teacher.device)
+    bundle = bool(not name and own and not differences(fingerprint(own), readouts.teacher))
+    origin = None if bundle else _renamed(teacher.origin or readouts.origin, name)
     is_local = bool(origin and Path(origin["name"]).is_absolute())
-    if public and is_local:
+    if (
+        public
+        and origin
+        and (is_local or (is_code(origin["name"]) and (".py:" in origin["name"] or origin["options"])))
+    ):
         raise ValueError(
-            'Its teacher is on this machine alone. Publish that too, and pass teacher="owner/name".'
+            "Its teacher is named by a path or by arguments, which are yours alone. Publish the teacher, and "
+            'pass teacher="owner/name" or teacher="package:function".'
         )
     with storage.new_folder(folder) as scratch:
         readouts.write(scratch, origin)
         if bundle and isinstance(model, FlowTransformer):
             model.save(scratch / BUNDLED)
         storage.write_bytes(scratch / "README.md", _card(readouts, origin, bundle, is_local).encode())
+
+
+def _renamed(origin: dict[str, Any] | None, name: str | None) -> dict[str, Any] | None:
+    """A checkpoint keeps the options that it was loaded with. A function's arguments are its own."""
+    if not name or (origin and origin["name"] == name):
+        return origin
+    kept = origin["options"] if origin and not is_code(origin["name"]) and not is_code(name) else {}
+    if (path := Path(name).expanduser()).is_dir():
+        name = str(path.resolve())
+    return {"name": name, "options": {key: value for key, value in kept.items() if key != "revision"}}
 
 
 def _card(readouts: Readouts, origin: dict[str, Any] | None, bundled: bool, is_local: bool) -> str:

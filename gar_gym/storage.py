@@ -47,9 +47,16 @@ def require_vacant(folder: Path, ours: str = _SCRATCH) -> None:
 
 
 @contextmanager
-def _locked(lock: Path, folder: Path) -> Iterator[None]:
-    """The system frees the lock of a process that is killed."""
-    held = filelock.FileLock(lock, timeout=0)
+def _locked(folder: Path) -> Iterator[Path]:
+    """Yield a scratch path of its own: within the folder, or beside one that is yet to be made.
+
+    The system frees the lock of a process that is killed.
+    """
+    target = folder.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    name = f".{zlib.crc32(os.fsencode(target.name)):08x}.partial"
+    scratch = target / ".new.partial" if target.exists() else target.with_name(name)
+    held = filelock.FileLock(lock := scratch.with_suffix(".lock.partial"), timeout=0)
     try:
         held.acquire()
     except filelock.Timeout:
@@ -57,7 +64,7 @@ def _locked(lock: Path, folder: Path) -> Iterator[None]:
             f"Another process is writing to {folder}. Wait for it, or choose another output folder."
         ) from None
     try:
-        yield
+        yield scratch
     finally:
         with suppress(OSError):
             lock.unlink()
@@ -69,10 +76,11 @@ def sole_writer(folder: Path) -> Iterator[None]:
     """Refuse a second writer to a folder that fills over time. One that stays empty is not left behind."""
     if folder.is_file():
         require_vacant(folder)
-    is_new, lock = not folder.exists(), folder / ".lock.partial"
-    folder.mkdir(parents=True, exist_ok=True)
+    if is_new := not folder.exists():
+        with _locked(folder):
+            folder.mkdir(exist_ok=True)
     try:
-        with _locked(lock, folder):
+        with _locked(folder):
             yield
     finally:
         if is_new:
@@ -85,19 +93,16 @@ def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a folder to fill, whose files appear at ``folder`` only once all are written."""
     require_vacant(folder)
     target = folder.resolve()
-    # An existing folder may be a mount point or the working directory, so it is filled, not replaced.
-    home = target if target.exists() else target.parent
-    home.mkdir(parents=True, exist_ok=True)
-    scratch = home / f".{zlib.crc32(os.fsencode(target.name)):08x}.partial"
-    with _locked(scratch.with_suffix(".lock.partial"), folder):
+    with _locked(folder) as scratch:
         require_vacant(folder)
         shutil.rmtree(scratch, ignore_errors=True)  # a killed writer's
         scratch.mkdir()
         try:
             yield scratch
-            if home != target:
+            if scratch.parent != target:
                 scratch.replace(target)
                 return
+            # An existing folder may be a mount point or the working directory, so it is filled, not replaced.
             for path in sorted(scratch.iterdir(), key=lambda path: path.suffix == ".json"):  # manifests last
                 path.replace(target / path.name)
         finally:

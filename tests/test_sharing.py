@@ -63,8 +63,9 @@ def test_a_teacher_from_the_hub_is_named_with_its_commit(hub, tmp_path):
     same(GARPolicy.from_pretrained(tmp_path / "policy"), policy, STATES)
     policy.save_pretrained(tmp_path / "named", teacher="lab/teachers/lift")
     assert huggingface_hub.ModelCard.load(tmp_path / "named/README.md").data.base_model == "lab/teachers"
-    with pytest.raises(ValueError, match="on this machine alone"):
-        policy.push_to_hub("lab/gar", teacher=str(TEACHERS / "lift"))
+    for private in (str(TEACHERS / "lift"), "../mine.py:make"):
+        with pytest.raises(ValueError, match="yours alone"):
+            policy.push_to_hub("lab/gar", teacher=private)
     assert not hub.api.create_repo.called
 
 

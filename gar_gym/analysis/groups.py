@@ -27,9 +27,11 @@ class ActionGroup:
             raise ValueError(f"The group {self.name!r} needs a positive scale and clip.")
 
     def of(self, chunks: Float[Tensor, "... execute dim"]) -> Float[Tensor, "... coordinates"]:
+        """This group's coordinates of each chunk, flattened."""
         return chunks[..., list(self.channels)].flatten(-2)
 
     def physical(self, values: Tensor) -> Tensor:
+        """From the environment's units to ``unit``."""
         return self.scale * (values if self.clip is None else values.clamp(-self.clip, self.clip))
 
 

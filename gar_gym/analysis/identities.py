@@ -46,9 +46,7 @@ def field_variance(
 
 
 def field_covariance(teacher: FlowTeacher, observation: Any, t: float = 0.5) -> Float[Tensor, "size size"]:
-    """``Σ = ((1-t)/t) (I - tA)⁻¹ (I + (1-t)A)``, with the Jacobian ``A`` from two queries for each
-    coordinate.
-    """
+    """``Σ = ((1-t)/t) (I - tA)⁻¹ (I + (1-t)A)``; the Jacobian ``A`` takes two queries a coordinate."""
     batch, mean = teacher.reader.read_one(observation), field_mean(teacher, observation)
     identity = torch.eye(mean.numel(), device=mean.device)
     queries = _require_between(t) * mean + _STEP * torch.cat([identity, -identity]).view(-1, *mean.shape)

@@ -111,8 +111,7 @@ def variance_accuracy(
 def moment_recovery(
     policies: GARPolicy | Mapping[str, GARPolicy], observations: Any, **options: Any
 ) -> dict[str, Any]:
-    """Judge policies of one teacher against its fresh samples, beside an independent estimate from the
-    teacher.
+    """Judge policies of one teacher against its fresh samples, beside an independent estimate.
 
     Errors are percentiles 25, 50, 75 and 90 over the contexts whose mean is not zero. The options are
     ``teacher_reference``'s. Without ``bank``, the observations should be ones that no policy was fitted to.

@@ -26,8 +26,7 @@ def sweep(
     seed: int = 0,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Errors against the number of fitting contexts, and against the samples at each, from subsets of one
-    bank.
+    """Errors against the number of fitting contexts, and of samples at each, from subsets of one bank.
 
     By default each goes down to a quarter and a sixteenth, with the recipe that the bank was collected for.
     """

@@ -30,8 +30,7 @@ class TeacherOptions(Run):
     teacher_kwargs: str = "{}"
     """The teacher's options, as JSON, such as {"execute": 5}: those of load_teacher, or of your function."""
     trust_remote_code: Flag = False
-    """Let a checkpoint run code of its own, as Xiaomi's must; or a policy, the function that is its
-    teacher."""
+    """Let a checkpoint or a policy run code that it names, as Xiaomi's checkpoints must."""
     device: str | None = None
     """Move the teacher there, such as cuda. By default a VLA goes to the GPU, if there is one."""
 

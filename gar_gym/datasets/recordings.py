@@ -17,8 +17,7 @@ from gar_gym.teachers.images import resize
 
 
 class Cached(threading.local):
-    """``cached(function, *arguments)``: open files and decoded blocks, shared so that their number is
-    bounded.
+    """``cached(function, *arguments)``: a bounded number of open files and decoded blocks.
 
     Each thread, and each process, has its own: a decoder cannot be in two places at once.
     """

@@ -69,6 +69,7 @@ class Bank:
 
     @property
     def teacher_samples(self) -> int:
+        """How many chunks the teacher drew for it, in all."""
         return sum(self.counts[split] * self.samples[split] for split in Split)
 
     def subset(self, contexts: int, samples: int) -> Bank:
@@ -76,6 +77,7 @@ class Bank:
         return _Subset(self, contexts, samples)
 
     def missing_shards(self) -> int:
+        """How many shards an interrupted collection has yet to write."""
         missing = 0
         for split in Split:  # by the files that are there, since a damaged manifest may list any number
             stems = (

@@ -56,6 +56,7 @@ class Recipe:
 
     @property
     def context_limits(self) -> dict[Split, int]:
+        """The most contexts of each split."""
         # Evaluation contexts take the full number of samples, so under a budget there are few.
         tuning, evaluation = self.contexts // 10, self.contexts // (80 if self.budget else 10)
         return {
@@ -76,6 +77,7 @@ class Recipe:
         return {Split.FITTING: learning, Split.TUNING: learning, Split.EVALUATION: full}
 
     def require_tractable(self, layout: ActionLayout) -> None:
+        """Refuse a dense covariance over more coordinates than can be fitted."""
         size = layout.execute * (layout.dim - len(layout.commands))
         dense = self.covariance == "full" or (self.network, self.covariance) == ("paper", "markov")
         if dense and size > MAX_FULL_COORDINATES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import mmap
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,10 @@ class Source:
             episodes = getattr(observations, "episode_ids", None)
         self.episodes: Int[np.ndarray, " rows"] | None = None if episodes is None else self._codes(episodes)
         self._previous = self._previous_rows() if self._needs_stacking() else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A mapped file goes to other processes by its name; pickling would read all of it."""
+        return {**vars(self), "_observations": map_leaves(_ByName.of, self._observations)}
 
     def read(self, rows: Int[np.ndarray, " rows"]) -> Batch:
         """The contexts at ``rows``, checked."""
@@ -141,6 +146,20 @@ class Source:
         for rows in rows_by_episode(self.episodes):
             previous[rows[1:]] = rows[:-1]
         return previous
+
+
+class _ByName:
+    def __init__(self, array: np.memmap) -> None:
+        order = "C" if array.flags.c_contiguous else "F"
+        self._arguments = array.filename, array.dtype, "r", array.offset, array.shape, order
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.memmap, self._arguments
+
+    @classmethod
+    def of(cls, part: Any) -> Any:
+        is_whole_file = isinstance(part, np.memmap) and isinstance(part.base, mmap.mmap) and part.mode == "r"
+        return cls(part) if is_whole_file else part
 
 
 def groups_of(rows: Int[np.ndarray, " rows"], size: int) -> list[Int[np.ndarray, " group"]]:

@@ -29,6 +29,7 @@ class Commands:
     def from_noise(
         self, noise: Float[Tensor, "... execute commands"]
     ) -> Bool[Tensor, "... execute commands"]:
+        """The sequence that this standard normal noise stands for."""
         if self.eta_after_on is self.eta:
             return self.eta >= noise
         return _follow(turns_on=self.eta >= noise, turns_off=self.eta_after_on < noise)
@@ -60,10 +61,13 @@ class Commands:
         return _follow(turns_on=after_off, turns_off=~after_on)
 
     def log_prob(self, bits: Bool[Tensor, "... execute commands"]) -> Float[Tensor, "..."]:
+        """Of whole sequences, in nats."""
         eta = torch.where(_previous(bits), self.eta_after_on, self.eta)
         return log_phi(torch.where(bits, eta, -eta)).sum((-2, -1))
 
     def cross_entropy(self, other: Commands) -> Float[Tensor, "*batch"]:
+        """``-E[log other]``, in nats."""
+
         def step(ours: Tensor, theirs: Tensor) -> Tensor:
             return -torch.special.ndtr(ours) * log_phi(theirs) - torch.special.ndtr(-ours) * log_phi(-theirs)
 
@@ -72,9 +76,11 @@ class Commands:
         return ((1 - was_on) * after_off + was_on * after_on).sum((-2, -1))
 
     def entropy(self) -> Float[Tensor, "*batch"]:
+        """In nats."""
         return self.cross_entropy(self)
 
     def kl(self, other: Commands) -> Float[Tensor, "*batch"]:
+        """``KL(self ‖ other)``, in nats."""
         return self.cross_entropy(other) - self.entropy()
 
 

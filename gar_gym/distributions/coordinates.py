@@ -49,6 +49,7 @@ class Coordinates(LeanModule):
         self._all_free = bool(self.free.all())
 
     def motion(self, chunk: Float[Tensor, "... execute dim"]) -> Float[Tensor, "... d"]:
+        """The coordinates that the Gaussian is over."""
         flat = chunk.flatten(-2)
         return flat if self._all_free else flat.index_select(-1, self.free_index)
 
@@ -65,6 +66,7 @@ class Coordinates(LeanModule):
         return motion.reshape(*leading, *self.layout.shape)
 
     def commands(self, chunk: Float[Tensor, "... execute dim"]) -> Float[Tensor, "... execute commands"]:
+        """The commands' channels."""
         return chunk.index_select(-1, self.command_index)
 
     def is_on(self, decoded: Float[Tensor, "... execute dim"]) -> Bool[Tensor, "... execute commands"]:
@@ -78,6 +80,7 @@ class Coordinates(LeanModule):
     def with_commands(
         self, chunk: Float[Tensor, "... execute dim"], commands: Float[Tensor, "... execute commands"]
     ) -> Float[Tensor, "... execute dim"]:
+        """A copy of ``chunk`` with these values in those channels."""
         return chunk.index_copy(
             -1, self.command_index, commands.to(chunk.dtype).expand(*chunk.shape[:-1], -1)
         )

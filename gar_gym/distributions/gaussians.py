@@ -40,9 +40,11 @@ class Gaussian(ABC):
         """The distribution of ``shift + scale * x``."""
 
     def log_prob(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
+        """The log density, in nats."""
         return -0.5 * (self.whiten(x - self.loc).square().sum(-1) + x.shape[-1] * _LOG_2PI) - self.log_det()
 
     def entropy(self) -> Float[Tensor, "*batch"]:
+        """In nats."""
         return 0.5 * self.loc.shape[-1] * (1 + _LOG_2PI) + self.log_det()
 
     def kl(self, other: Gaussian) -> Float[Tensor, "*batch"]:

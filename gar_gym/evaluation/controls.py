@@ -27,9 +27,8 @@ class FixedCovariancePolicy(Policy):
         super().__init__(policy.teacher, seed)
         if policy.readouts.average_factor is None:
             raise ValueError(
-                "These readouts do not hold their average covariance: they were fine-tuned, fitted "
-                "by gar-gym "
-                "0.1, or have too many coordinates. Fit them again for the fixed-covariance control."
+                "These readouts do not hold their average covariance: they were fine-tuned, fitted by "
+                "gar-gym 0.1, or have too many coordinates. Fit them again for the fixed-covariance control."
             )
         self.policy, self._factor = policy, policy.readouts.average_factor
 

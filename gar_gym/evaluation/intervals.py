@@ -12,6 +12,8 @@ RESAMPLES = 20_000
 
 
 class Interval(NamedTuple):
+    """An estimate and the ends of its 95% interval, all in the same unit."""
+
     estimate: float
     low: float
     high: float

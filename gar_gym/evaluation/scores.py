@@ -34,6 +34,7 @@ class Evaluation:
 
     @property
     def total_reward(self) -> Interval | None:
+        """The mean over episodes of the undiscounted sum of rewards."""
         return self._mean(lambda episode: episode.total_reward)
 
     @property
@@ -49,12 +50,15 @@ class Evaluation:
         return dict(outcomes)
 
     def where(self, keep: Callable[[Episode], bool]) -> Evaluation:
+        """The episodes, and the crashes, that ``keep`` accepts."""
         return Evaluation(list(filter(keep, self.episodes)), list(filter(keep, self.crashes)))
 
     def by_task(self) -> dict[str, Evaluation]:
+        """A part for each task of a suite."""
         return {task: self.where(lambda e, task=task: e.task == task) for task in self.groups}  # type: ignore[misc]
 
     def by_group(self) -> dict[str, Evaluation]:
+        """A part for each group of a suite."""
         return {
             group: self.where(lambda e, group=group: self.groups[e.task] == group)  # type: ignore[misc]
             for group in self.groups.values()

@@ -91,6 +91,7 @@ def stages(
     The prefix starts at the model's first module, and the action transformer at the first of those that only
     ``velocity`` runs. It ends with the last projection; what follows is the readout, or the teacher's
     decoding.
+    A model that ships without batching is split for one observation.
     """
     teacher, marks = policy.teacher, dict[int, float]()
 
@@ -110,6 +111,8 @@ def stages(
 
         return run
 
+    if isinstance(teacher, VLATeacher) and not teacher.own_takes_batches:  # its stages would interleave
+        batches = [take(batch, np.arange(1)) for batch in batches]
     condition = []
     prefix = _leaves_run_by(teacher, lambda: condition.append(teacher.condition(batches[0])))
     step = _leaves_run_by(

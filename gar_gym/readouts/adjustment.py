@@ -11,8 +11,7 @@ from torch import Tensor
 from gar_gym.distributions import Commands, Coordinates
 from gar_gym.modules import LeanModule, mlp
 
-# These set how fast each part learns beside the mean. The scale serves d coordinates, and is divided by √d
-# too.
+# How fast each part learns beside the mean. The scale serves d coordinates, and is divided by √d too.
 _SCALE_GAIN, _COMMAND_GAIN = 3.0, 2.0
 
 

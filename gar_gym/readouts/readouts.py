@@ -76,6 +76,7 @@ class Readouts(LeanModule):
         self.architecture["adjustments"] = [each.widths for each in self.adjustments]
 
     def standardize(self, features: Float[Tensor, "... execute features"]) -> Tensor:
+        """By the fitting contexts' mean and spread."""
         return (features - self.feature_mean) * self.feature_gain
 
     def forward(

@@ -75,8 +75,7 @@ def takes_chunks(action_space: gym.Space, layout: ActionLayout) -> bool:
     if not isinstance(action_space, spaces.Box) or action_space.shape not in (layout.shape, (layout.dim,)):
         raise ValueError(
             f"The prior's actions have {layout.dim} channels, in chunks of {layout.execute}; but the "
-            f"environment "
-            f"takes {action_space}."
+            f"environment takes {action_space}."
         )
     return action_space.shape == layout.shape
 

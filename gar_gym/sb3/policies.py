@@ -11,10 +11,10 @@ import torch
 from gymnasium import spaces
 from jaxtyping import Float
 from stable_baselines3.common import policies
-from torch import Tensor, nn
+from torch import Tensor
 
 from gar_gym.distributions import ChunkDistribution
-from gar_gym.modules import mlp
+from gar_gym.modules import Standardizer, mlp
 from gar_gym.policy import GARPolicy
 from gar_gym.sb3.environments import Interface, channel_axis
 from gar_gym.teachers.observations import Batch
@@ -23,24 +23,14 @@ from gar_gym.teachers.observations import Batch
 Inputs = dict[str, Tensor]
 
 
-class Standardizer(nn.Module):
-    """Statistics from the first rollout, and then fixed: moving ones would move the policy."""
-
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("spread", torch.ones(size))
-
-    def calibrate(self, rows: Float[Tensor, "rows size"]) -> None:
-        spread = rows.std(0, correction=0)
-        self.mean.copy_(rows.mean(0))
-        self.spread.copy_(spread.where(spread > 1e-4 * (1 + self.mean.abs()), 1.0))
+class ClippedStandardizer(Standardizer):
+    """For the first rollout's statistics, which later states may be far outside."""
 
     def forward(self, rows: Float[Tensor, "... size"]) -> Float[Tensor, "... size"]:
-        return ((rows - self.mean) / self.spread).clamp(-10, 10)
+        return super().forward(rows).clamp(-10, 10)
+
+    def _floored(self, spread: Tensor) -> Tensor:
+        return spread.where(spread > 1e-4 * (1 + self.mean.abs()), 1.0)
 
 
 def parts_of(space: Any) -> dict[str, Any]:
@@ -98,7 +88,7 @@ class PriorPolicy(policies.BasePolicy):
         self.widths = {"pi": self.HIDDEN, "vf": (256, 256), **given}
         self.frames = interface.history.frames if interface.history else 1
         self._vectors = vector_sizes(interface.whole_space, self.frames)
-        self.standardize = Standardizer(sum(self._vectors.values()))
+        self.standardize = ClippedStandardizer(sum(self._vectors.values()))
         self.kl_coef = self.ent_coef = 0.0
         self.measures: list[Tensor] = []
 

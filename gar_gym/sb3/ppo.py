@@ -17,6 +17,7 @@ from gar_gym.acting import BasePolicy
 from gar_gym.policy import GARPolicy
 from gar_gym.sb3.collection import Collector, DecisionBuffer
 from gar_gym.sb3.environments import Interface, match, takes_chunks
+from gar_gym.sb3.kl_weight import adapted, require_weight
 from gar_gym.sb3.policies import Inputs
 from gar_gym.sb3.readout_policy import ReadoutPolicy
 from gar_gym.sb3.student_policy import Student, StudentPolicy
@@ -24,8 +25,6 @@ from gar_wrappers.text import TextAsBytes, restore_text
 
 DECISIONS_PER_UPDATE = 2048
 _WARM_START_ROLLOUTS = 3
-# A KL beyond this factor of its target changes the weight by the same factor.
-_KL_BAND, _KL_COEF_RANGE = 1.5, (1e-6, 1e3)
 
 
 class PriorPPO(PPO):
@@ -81,7 +80,11 @@ class PriorPPO(PPO):
         learning_rate = kind.LEARNING_RATE if learning_rate is None else learning_rate
         kl_coef = kind.KL_COEF if kl_coef is None else kl_coef
         if _init_setup_model:
-            _require_settings(prior, kl_coef, kl_target, options)
+            if not isinstance(prior, GARPolicy):
+                raise TypeError(f"prior must be a GARPolicy, as distill returns; got {type(prior).__name__}.")
+            if options.get("use_sde"):
+                raise ValueError("use_sde does not apply: exploration is the chunk distribution's own.")
+            require_weight(kl_coef, kl_target)
             env = self._wrap_env(gym.make(env) if isinstance(env, str) else env)
             n_steps = max(DECISIONS_PER_UPDATE // env.num_envs, 8) if n_steps is None else n_steps
             batch_size = batch_size or max(n_steps * env.num_envs // 4, 2)
@@ -200,14 +203,7 @@ class PriorPPO(PPO):
         self.logger.record("train/kl_coef", policy.kl_coef)
         self.logger.record("train/entropy_loss", -entropy)
         if self.kl_target is not None:
-            factor = (
-                _KL_BAND
-                if kl > self.kl_target * _KL_BAND
-                else 1 / _KL_BAND
-                if kl < self.kl_target / _KL_BAND
-                else 1
-            )
-            self.kl_coef = float(np.clip(policy.kl_coef * factor, *_KL_COEF_RANGE))
+            self.kl_coef = adapted(policy.kl_coef, kl, self.kl_target)
 
     def _warm_up(self, on_step: Callable[..., bool]) -> bool:
         """A rollout of the prior sets the student's units. It then imitates, at its own states too."""
@@ -274,9 +270,7 @@ class PriorPPO(PPO):
                     "predict gives single actions: make EvalCallback's environment without chunks=."
                 )
         if reset_num_timesteps or self._last_obs is None or self._collector is None:
-            self._collector = self._last_obs = (
-                None  # queued actions belong to the episodes that they were for
-            )
+            self._collector = self._last_obs = None  # queued actions belong to their own episodes
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def set_env(self, env: Any, force_reset: bool = True) -> None:
@@ -293,8 +287,7 @@ class PriorPPO(PPO):
             return env
         if not isinstance(env, gym.Env):
             raise TypeError(
-                f"env must be a Gymnasium environment or a VecEnv, got {type(env).__name__}. See "
-                f"make_vec_env."
+                f"env must be a Gymnasium Env or a VecEnv (see make_vec_env), got {type(env).__name__}."
             )
         return DummyVecEnv([lambda: TextAsBytes(Monitor(env))])
 
@@ -302,14 +295,3 @@ class PriorPPO(PPO):
 def _members(callback: Any) -> list[Any]:
     group = callback if isinstance(callback, list) else getattr(callback, "callbacks", None)
     return [callback] if group is None else [each for part in group for each in _members(part)]
-
-
-def _require_settings(prior: Any, kl_coef: Any, kl_target: float | None, options: dict[str, Any]) -> None:
-    if not isinstance(prior, GARPolicy):
-        raise TypeError(f"prior must be a GARPolicy, as distill returns; got {type(prior).__name__}.")
-    if not callable(kl_coef) and not 0 <= kl_coef < np.inf:
-        raise ValueError(f"kl_coef must be at least 0, got {kl_coef}.")
-    if kl_target is not None and (callable(kl_coef) or not kl_coef or not kl_target > 0):
-        raise ValueError("kl_target must be positive, and needs a positive number as the first kl_coef.")
-    if options.get("use_sde"):
-        raise ValueError("use_sde does not apply: exploration is the chunk distribution's own.")

@@ -21,9 +21,9 @@ from gar_gym.readouts.correlations import ChainGrid
 from gar_gym.readouts.residual import ResidualNetwork
 from gar_gym.sb3.environments import Interface, channel_axis
 from gar_gym.sb3.policies import (
+    ClippedStandardizer,
     Inputs,
     PriorPolicy,
-    Standardizer,
     flat_vectors,
     floats,
     parts_of,
@@ -77,7 +77,7 @@ class StudentPolicy(PriorPolicy):
         }
         seen: dict[str, Any] = {"state": floats(state), **self._pictures}
         self.trunk = features_extractor_class(spaces.Dict(seen), **(features_extractor_kwargs or {}))
-        self.own_standardize = Standardizer(state)
+        self.own_standardize = ClippedStandardizer(state)
         self.coordinates = Coordinates(interface.layout, torch.from_numpy(constant))
         self.grid = ChainGrid(self.coordinates.free)
         self._sizes = [math.prod(shape), math.prod(shape), self.grid.inputs]

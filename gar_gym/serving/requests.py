@@ -72,13 +72,9 @@ def _require_numbers(value: Any, name: str) -> None:
 
 
 def _our_key(key: Any) -> Any:
-    return (
-        "instruction"
-        if key == "prompt"
-        else key.removeprefix("observation/")
-        if isinstance(key, str)
-        else key
-    )
+    if key == "prompt":
+        return "instruction"
+    return key.removeprefix("observation/") if isinstance(key, str) else key
 
 
 def _fitted(part: Any, space: Any) -> Any:

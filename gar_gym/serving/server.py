@@ -81,9 +81,11 @@ class PolicyServer:
         self.url = f"ws://[{name}]:{port}" if ":" in name else f"ws://{name}:{port}"
 
     def serve_forever(self) -> None:
+        """Answer clients until ``close``."""
         self._server.serve_forever()
 
     def close(self) -> None:
+        """Stop listening, and hang up on every client."""
         self._server.shutdown()
         for connection in list(self._clients):
             connection.close(1001)

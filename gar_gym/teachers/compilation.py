@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from itertools import count
+from threading import current_thread
 from types import FunctionType
 from typing import Any, ClassVar
 
@@ -19,6 +21,9 @@ from gar_gym.teachers.observations import Batch
 from gar_wrappers.nests import leaves, map_leaves
 
 _NUMBERS = count()
+# torch keeps its CUDA graphs by thread, and a server's calls come from many.
+_CUDA_THREAD_NAME = "gar-cuda-graphs"
+_CUDA_THREAD = ThreadPoolExecutor(1, _CUDA_THREAD_NAME)
 
 
 class Graph:
@@ -31,6 +36,14 @@ class Graph:
         self._compiled: dict[str, Callable[..., Any]] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it is part of a larger graph
+            return self._function(*args, **kwargs)
+        if self._teacher.device.type != "cuda" or current_thread().name.startswith(_CUDA_THREAD_NAME):
+            return self._run(*args, **kwargs)
+        run = torch.set_grad_enabled(torch.is_grad_enabled())(self._run)
+        return _CUDA_THREAD.submit(run, *args, **kwargs).result()
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         device = self._teacher.device
         if device.type not in self._compiled:
             # torch counts compilations, and remembers shapes, by function. So each graph gets its own.
@@ -43,9 +56,6 @@ class Graph:
         torch.compiler.cudagraph_mark_step_begin()
         return tree_map_only(Tensor, Tensor.clone, self._compiled["cuda"](self._function, args, kwargs))
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type(self), (self._function, self._teacher)
-
 
 class WholeGraph(Graph):
     """A function of a batch without text. Encoder, passes and readouts become one graph.
@@ -56,18 +66,16 @@ class WholeGraph(Graph):
 
     OPTIONS: ClassVar[dict[str, Any]] = {**Graph.OPTIONS, "cpu": {"cpp_wrapper": True, "size_asserts": False}}
 
-    def __call__(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         import torch._inductor.config  # slow to import
 
         teacher = self._teacher
         with teacher.frozen(), teacher.tap.listening():
             teacher.unchecked.clear()
-            config = (
-                torch._inductor.config
-            )  # tracing reads this setting, so no option of compile can carry it
+            config = torch._inductor.config  # tracing reads it, so no option of compile can carry it
             usual, config.freezing = config.freezing, teacher.device.type == "cpu"
             try:
-                result = super().__call__(map_leaves(torch.from_numpy, batch), *args, **kwargs)
+                result = super()._run(map_leaves(torch.from_numpy, batch), *args, **kwargs)
             finally:
                 config.freezing = usual
             if all(math.isfinite(total.item()) for total in teacher.unchecked):

@@ -11,6 +11,8 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
+from gar_gym.modules import Standardizer
+
 
 def is_image(shape: Sequence[int]) -> bool:
     """Whether one frame of this shape is a channels-last picture."""
@@ -30,32 +32,13 @@ def word_counts(texts: Sequence[str]) -> Float[Tensor, "texts buckets"]:
     return torch.stack([counts[text] for text in texts])
 
 
-class _Standardized(nn.Module):
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("spread", torch.ones(size))
-
-    def calibrate(self, rows: Float[Tensor, "rows size"]) -> None:
-        spread = rows.std(0, correction=0)
-        self.mean.copy_(rows.mean(0))
-        # A floor keeps rounding noise in a nearly constant input from being magnified.
-        self.spread.copy_(spread.clamp_min(1e-3 * spread.max()).where(spread > 0, 1.0))
-
-    def forward(self, rows: Float[Tensor, "... size"]) -> Float[Tensor, "... size"]:
-        return (rows - self.mean) / self.spread
-
-
 class _Vector(nn.Module):
     def __init__(self, shape: Sequence[int], angles: Sequence[int]) -> None:
         super().__init__()
         self.angles = list(angles)
         self.plain = [index for index in range(math.prod(shape)) if index not in angles]
         self.size = len(self.plain) + 2 * len(angles)
-        self.standardize = _Standardized(self.size)
+        self.standardize = Standardizer(self.size)
 
     def rows(self, frames: Shaped[Tensor, "frames ..."]) -> Float[Tensor, "frames size"]:
         flat = frames.reshape(len(frames), -1).to(self.standardize.mean.dtype)
@@ -88,7 +71,7 @@ class _Image(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.standardize = _Standardized(channels)
+        self.standardize = Standardizer(channels)
         self.convolutions = nn.Sequential(
             nn.Conv2d(channels, 16, 5, stride=2, padding=2),
             nn.GELU(),

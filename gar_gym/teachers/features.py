@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from gar_gym.teachers.frozen import overridden
 from gar_wrappers.layout import ActionLayout
@@ -35,7 +36,7 @@ class FeatureTap:
     def during(self, step: Callable[[], Tensor]) -> tuple[Float[Tensor, "batch execute features"], Tensor]:
         """Run ``step``, and return the executed positions' features and its result."""
         self._heard = None
-        if is_compiling():
+        if is_dynamo_compiling():
             result = step()
         else:
             with self.listening():
@@ -46,7 +47,8 @@ class FeatureTap:
                 f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
                 "module that velocity() calls last, as module(features) rather than through its weights."
             )
-        return self._arrange(heard, len(result)).float(), result
+        # On a GPU they may lie in a CUDA graph's memory, which its next run writes over.
+        return self._arrange(heard, len(result)).to(torch.float32, copy=heard.is_cuda), result
 
     def _record(self, *args: Any, **kwargs: Any) -> Any:
         self._heard = args[0] if args else next(iter(kwargs.values()))

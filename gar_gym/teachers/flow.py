@@ -14,10 +14,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from gar_gym.arrays import as_numbers
 from gar_gym.teachers.features import FeatureTap
 from gar_gym.teachers.frozen import frozen
 from gar_gym.teachers.observations import Batch, batch_size, readers, take, to_tensors
+from gar_gym.teachers.units import executed_offset, per_coordinate
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
 
@@ -93,8 +93,8 @@ class FlowTeacher:
         self.history = History(*history) if isinstance(history, tuple | list) else history
         self.observation_space = observation_space
         self.frame_reader, self.reader = readers(observation_space, self.history)
-        self.scale = self._per_coordinate("scale", scale)
-        self.offset = offset if callable(offset) else self._per_coordinate("offset", offset)
+        self.scale = per_coordinate("scale", scale, layout)
+        self.offset = offset if callable(offset) else per_coordinate("offset", offset, layout)
         self._dtype = dtype
         self._modules = list(model.modules())
         self.unchecked: list[Tensor] = []  # sums that a compiled graph leaves for its caller to check
@@ -124,6 +124,7 @@ class FlowTeacher:
 
     @property
     def device(self) -> torch.device:
+        """Where the model is now."""
         return self.placement()[0]
 
     @property
@@ -252,7 +253,7 @@ class FlowTeacher:
         self, batch: Batch
     ) -> tuple[Float[Tensor, "execute dim"], Float[Tensor, "#batch #execute dim"]]:
         """The ``scale`` and ``offset`` that take this batch's chunks to environment units."""
-        device, layout = self.device, self.layout
+        device = self.device
         if self.scale.device != device:
             self.scale = self.scale.to(device)
         if isinstance(self.offset, Tensor):
@@ -264,14 +265,7 @@ class FlowTeacher:
             offset = torch.as_tensor(
                 self.offset(to_tensors(self._for_decoding(batch), device, torch.float32))
             )
-        size = batch_size(batch)
-        steps = ((), (layout.horizon,), (layout.execute,))
-        if offset.shape not in [(size, *each, layout.dim) for each in steps]:
-            raise ValueError(
-                f"offset returned shape {tuple(offset.shape)}; expected {(size, layout.dim)} or "
-                f"{(size, layout.horizon, layout.dim)}."
-            )
-        offset = offset[:, None] if offset.ndim == 2 else offset[:, : layout.execute]
+        offset = executed_offset(offset, batch_size(batch), self.layout)
         return self.scale, self._finite(offset.detach().to(device, torch.float32), "offset")
 
     def _advance(self, condition: Any, x: Tensor, elapsed: float, step: float, dtype: torch.dtype) -> Tensor:
@@ -301,25 +295,11 @@ class FlowTeacher:
         return self._finite(x[:, :execute, :dim], "velocity" if self.decode is None else "velocity or decode")
 
     def _finite(self, tensor: Tensor, source: str) -> Tensor:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             self.unchecked.append(tensor.sum())
         elif not math.isfinite(tensor.sum().item()):
             raise ValueError(f"The teacher's {source} returned NaN or infinity for finite observations.")
         return tensor
-
-    def _per_coordinate(self, name: str, value: Any) -> Float[Tensor, "execute dim"]:
-        array, layout = as_numbers(value, name).astype(np.float32, order="C"), self.layout
-        if array.ndim == 2 and len(array) == layout.horizon:
-            array = array[: layout.execute]
-        execute, dim = layout.shape
-        if array.shape not in ((), (1,), (dim,), (1, dim), (execute, 1), layout.shape):
-            raise ValueError(
-                f"{name} must be a number or have shape ({dim},) or ({layout.horizon}, {dim}), "
-                f"got {np.shape(value)}."
-            )
-        if not np.isfinite(array).all():
-            raise ValueError(f"{name} contains NaN or infinity.")
-        return torch.from_numpy(np.broadcast_to(array, layout.shape).copy())
 
 
 def require_teacher(teacher: Any) -> None:

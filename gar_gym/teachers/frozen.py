@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
@@ -22,7 +22,7 @@ def frozen(modules: list[nn.Module], device: torch.device) -> Iterator[None]:
 
     ``modules`` is ``list(model.modules())``. Threads that share the model take turns.
     """
-    if is_compiling():  # whoever calls the graph has done it
+    if is_dynamo_compiling():  # whoever calls the graph has done it
         yield
         return
     with _LOCKS.get(modules[0]) or _LOCKS.setdefault(modules[0], threading.RLock()):

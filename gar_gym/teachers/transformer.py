@@ -91,6 +91,7 @@ class FlowTransformer(nn.Module):
         self.register_buffer("action_offset", torch.zeros(layout.dim))
 
     def encode(self, observations: Tensor | Mapping[str, Any]) -> Float[Tensor, "batch width"]:
+        """Batched observations, in the environment's units, to the condition."""
         named = _named(observations)
         return self.encoder({**named, **{key: word_counts(named[key]) for key in self.config.texts}})
 
@@ -100,6 +101,7 @@ class FlowTransformer(nn.Module):
         x: Float[Tensor, "batch horizon dim"],
         t: Float[Tensor, " batch"],
     ) -> Float[Tensor, "batch horizon dim"]:
+        """Towards the normalised chunk, at times from 0 (noise) to 1."""
         context = (condition + self.time(4 * t[:, None] - 2))[:, None]
         tokens = self.embed(x) + self.position + context
         for block in self.blocks:

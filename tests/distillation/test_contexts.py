@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -96,3 +98,12 @@ def test_with_more_episodes_than_contexts_every_length_and_stage_is_fitted():
     )
     assert 0.4 < np.mean(episodes[rows[Split.FITTING]] % 2) < 0.6
     assert np.histogram(frames[rows[Split.FITTING]], 5, (0, 1))[0].min() > 40
+
+
+def test_a_mapped_file_is_sent_by_its_name(tmp_path):
+    np.save(tmp_path / "all.npy", contexts(100_000))
+    mapped, rows = np.load(tmp_path / "all.npy", mmap_mode="r"), np.array([3, 70])
+    for array in (mapped[5:], mapped):
+        packed = pickle.dumps(Source(analytic_teacher(), array))
+        np.testing.assert_array_equal(pickle.loads(packed).read(rows), array[rows])
+    assert len(packed) < 50_000

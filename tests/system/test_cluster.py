@@ -35,6 +35,9 @@ def test_a_local_cluster_listens_on_loopback_alone(cluster):
     ]
     addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
     assert addresses and addresses <= {"127.0.0.1", "::1"}
+    assert not any(
+        "dashboard.py" in " ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)
+    )
 
 
 def test_a_bank_is_the_same_though_a_worker_is_killed(cluster, tmp_path):

@@ -128,8 +128,9 @@ def test_kills_and_a_full_disk_lose_nothing(name, commands, markov_policy, tmp_p
 @COMMANDS
 def test_a_second_writer_and_other_settings_are_refused(name, commands, tmp_path, capsys):
     command = [*commands[name], "--out", str(out := tmp_path / "out")]
-    with storage.new_folder(out) if name == "fit" else storage.sole_writer(out):
-        assert main(command) == 1 and "Another process is writing" in capsys.readouterr().err
+    for first_writer in (storage.sole_writer, storage.new_folder):
+        with first_writer(out):
+            assert main(command) == 1 and "Another process is writing" in capsys.readouterr().err
     assert main(command) == 0
     (out / "results.json").unlink(missing_ok=True)
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}

@@ -42,6 +42,7 @@ class RemotePolicy:
         return self._call(observation, deterministic=bool(deterministic), seed=seed)["actions"].copy()
 
     def log_prob(self, observation: Any, chunk: Any) -> np.ndarray:
+        """The log density, in nats, of a chunk ``[execute, dim]`` or of one for each row."""
         return self._call(observation, method="log_prob", chunk=np.asarray(chunk))["log_prob"].copy()
 
     def distribution(self, observation: Any, covariance: bool = False) -> dict[str, np.ndarray]:
@@ -54,6 +55,7 @@ class RemotePolicy:
 
     @property
     def wrapper(self) -> Callable[[Any], Any]:
+        """``wrap`` as a function that holds no connection, to send to worker processes."""
         return partial(chunk_env, layout=self.layout, history=self.history)
 
     def wrap(self, env: Any) -> Any:
@@ -65,6 +67,7 @@ class RemotePolicy:
         return self._about["identity"]
 
     def close(self) -> None:
+        """Hang up. A later call connects again."""
         socket, self._socket = self._socket, None
         if socket is not None:
             socket.close()

@@ -48,10 +48,12 @@ class Episode:
 
     @classmethod
     def crashed(cls, start: Start, cause: str) -> Episode:
+        """One that the simulator could not finish."""
         return cls(start.number, 0, 0.0, 0.0, None, task=start.task, crash=cause)
 
     @property
     def start(self) -> Start:
+        """Its task and index."""
         return Start(self.task, self.index)
 
 

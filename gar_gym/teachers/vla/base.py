@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import signature
+from types import MappingProxyType
 from typing import Any
 from unittest import mock
 
@@ -53,11 +54,13 @@ class VLATeacher(FlowTeacher, ABC):
     Attributes:
         own_noise_shape: The noise that the model's own inference takes, of which ours is the first steps.
         own_takes_batches: Whether that inference takes several observations at once.
+        shortcuts: What stands in for modules during a step, such as projections that the prefix holds.
         reopen: Loads it again.
     """
 
     own_noise_shape: tuple[int, int]
     own_takes_batches = True
+    shortcuts: Forwards = MappingProxyType({})
     reopen: Callable[..., VLATeacher]
 
     def __init__(
@@ -104,12 +107,8 @@ class VLATeacher(FlowTeacher, ABC):
     def _for_decoding(self, batch: Batch) -> Batch:
         return {"state": batch["state"]}
 
-    def _shortcuts(self, prefix: Any) -> Forwards:
-        """What stands in for modules during a step, such as projections that the prefix already holds."""
-        return {}
-
     def _advance(self, condition: Any, *step: Any) -> Tensor:
-        with overridden(self._shortcuts(condition)):
+        with overridden(self.shortcuts):
             return super()._advance(condition, *step)
 
 

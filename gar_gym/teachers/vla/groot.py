@@ -34,7 +34,7 @@ class GrootTeacher(VLATeacher):
             raise ValueError(
                 f"execute={layout.execute} exceeds the {self._steps} actions that this model predicts."
             )
-        self._shortcuts = head.shortcuts  # type: ignore[method-assign]
+        self.shortcuts = head.shortcuts
         super().__init__(
             policy,
             encode=head.encode,

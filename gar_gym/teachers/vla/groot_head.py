@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.teachers.frozen import Forwards
@@ -23,10 +23,13 @@ class GrootHead:
     def __init__(self, head: Any, infer: Callable[[Any], Any], bf16_devices: tuple[str, ...]) -> None:
         self.head, self._infer, self._bf16_devices = head, infer, bf16_devices
         self.noise_shape = head.config.action_horizon, head.action_dim
-        self._crossing = [
-            block.attn1 for block in head.model.transformer_blocks if block.attn1.is_cross_attention
-        ]
-        self._projections = [projection for each in self._crossing for projection in (each.to_k, each.to_v)]
+        crossing = [block.attn1 for block in head.model.transformer_blocks if block.attn1.is_cross_attention]
+        self._projections = [projection for each in crossing for projection in (each.to_k, each.to_v)]
+        # Keys and values are projected once a context, and all of its draws query them at once.
+        self.shortcuts: Forwards = {each: partial(self._attend_together, each) for each in crossing} | {
+            each: partial(self._projected, number) for number, each in enumerate(self._projections)
+        }
+        self._present: dict[str, Tensor] = {}
 
     def encode(self, observations: dict[str, Any]) -> dict[str, Tensor]:
         """One context at a time: the head's own layers would attend to a shorter prompt's padding."""
@@ -43,6 +46,7 @@ class GrootHead:
         masks = {
             key: prefix[key] for key in ("image_mask", "backbone_attention_mask") if "image_mask" in prefix
         }
+        self._present = prefix
         with self._autocast(x):
             # A context's draws go side by side through the layers that copy their weights for each row.
             folded = x.reshape(contexts, draws * horizon, -1).to(prefix["features"].dtype)
@@ -56,6 +60,7 @@ class GrootHead:
             decoded = head.action_decoder(
                 hidden[:, -horizon:].reshape(contexts, draws * horizon, -1), embodiment
             )
+        self._present = {}
         return decoded.reshape(x.shape)
 
     def _prefix(self, observation: dict[str, Any]) -> dict[str, Tensor]:
@@ -76,22 +81,11 @@ class GrootHead:
         kind = tensor.device.type
         return torch.autocast(kind, torch.bfloat16, enabled=kind in self._bf16_devices)
 
-    def shortcuts(self, prefix: dict[str, Tensor]) -> Forwards:
-        """Keys and values are projected once a context, and all of its draws query them at once."""
-        valid = prefix["backbone_attention_mask"]
-        return {each: partial(_attend_together, each, valid) for each in self._crossing} | {
-            projection: partial(_answer, prefix[f"projected {n}"])
-            for n, projection in enumerate(self._projections)
-        }
+    def _attend_together(self, attention: Any, queries: Tensor, **inputs: Any) -> Tensor:
+        valid = self._present["backbone_attention_mask"]
+        inputs["attention_mask"] = valid if inputs["attention_mask"] is None else inputs["attention_mask"]
+        folded = queries.reshape(len(valid), -1, queries.shape[-1])
+        return type(attention).forward(attention, folded, **inputs).reshape(queries.shape)
 
-
-def _attend_together(
-    attention: Any, valid: Bool[Tensor, "contexts tokens"], queries: Tensor, **inputs: Any
-) -> Tensor:
-    inputs["attention_mask"] = valid if inputs["attention_mask"] is None else inputs["attention_mask"]
-    folded = queries.reshape(len(valid), -1, queries.shape[-1])
-    return type(attention).forward(attention, folded, **inputs).reshape(queries.shape)
-
-
-def _answer(known: Tensor, _: Tensor) -> Tensor:
-    return known
+    def _projected(self, number: int, _: Tensor) -> Tensor:
+        return self._present[f"projected {number}"]

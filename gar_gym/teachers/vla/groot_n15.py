@@ -55,7 +55,7 @@ class GrootN15Teacher(VLATeacher):
 
         scale, offset = affine_parts(motion, head.noise_shape)
         images = [f"{camera}_image" for camera in robocasa.CAMERAS]
-        self._shortcuts = head.shortcuts  # type: ignore[method-assign]
+        self.shortcuts = head.shortcuts
         super().__init__(
             self.policy.model,
             encode=head.encode,

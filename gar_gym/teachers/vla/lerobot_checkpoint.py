@@ -121,8 +121,7 @@ class Checkpoint:
         features, dim = self.config.input_features, self.config.output_features[ACTION].shape[0]
         if STATE not in features:
             raise ValueError(f"The checkpoint takes no {STATE}; it takes {', '.join(features)}.")
-        # A fine-tuned configuration may keep its base model's sizes and cameras. Statistics and renames do
-        # not.
+        # A fine-tuned configuration may keep its base's sizes and cameras. Statistics and renames do not.
         measured = [
             part.shape[-1] for name, part in self.statistics.get(STATE, {}).items() if name != "count"
         ]

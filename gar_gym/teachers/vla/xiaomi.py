@@ -146,9 +146,7 @@ class XiaomiTeacher(VLATeacher):
         return dict(inputs)
 
     def _encode(self, observations: dict[str, Any]) -> dict[str, Any]:
-        """Masks and rotary tables are taken as the model made them: its versions number positions
-        differently.
-        """
+        """Masks and rotary tables are the model's own: its versions number positions differently."""
         steps = [
             arguments_of(self._network, "dit_forward", partial(self._infer, each))
             for each in each_context(observations)

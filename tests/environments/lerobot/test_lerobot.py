@@ -285,7 +285,7 @@ def test_compiled_equals_eager_for_any_instruction(kind, device, tmp_path, monke
 def test_another_process_opens_the_checkpoint_itself(smolvla):
     teacher = load(smolvla, execute=4, commands=[])
     packed, batch = pickle.dumps(TeacherPolicy(teacher)), observations(teacher, 1)
-    assert len(packed) < 100_000
+    assert teacher.flow.state_proj.weight.numpy(force=True).tobytes() not in packed
     np.testing.assert_allclose(
         pickle.loads(packed).act(batch, seed=0), TeacherPolicy(teacher).act(batch, seed=0), atol=1e-4
     )

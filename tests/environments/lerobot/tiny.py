@@ -93,13 +93,11 @@ def groot_base(folder):
 
 
 def groot_relative_assets(base):
-    """What NVIDIA's base checkpoints hold: joints in degrees, moved relative to the state, with per-step
-    ranges.
-    """
+    """As in NVIDIA's base checkpoints: joints in degrees, relative to the state, with per-step ranges."""
     ranges = {"arm": {"min": [-90.0] * 5, "max": [90.0] * 5}, "hand": {"min": [0.0], "max": [50.0]}}
     ranges = {name: {**ends, "mean": ends["max"], "std": ends["max"]} for name, ends in ranges.items()}
     steps = [[1.0 + step] * 5 for step in range(20)]
-    moves = {"arm": {"min": (-np.array(steps)).tolist(), "max": steps}}
+    moves = {"arm": {"min": (-np.array(steps)).tolist(), "max": steps, "mean": steps, "std": steps}}
     kinds = [{"rep": rep, "type": "NON_EEF", "format": "DEFAULT"} for rep in ("RELATIVE", "ABSOLUTE")]
     modalities = {
         "video": {"modality_keys": ["top", "side"], "delta_indices": [0]},
