@@ -81,7 +81,7 @@ def two_cans(home: Path) -> None:
     distilled(home)
     scene = "--env", "gar/Libero-v0", "--env-kwargs", json.dumps(TWO_CANS)
     policies = "--teacher", TEACHERS / "libero", "--policy", "teacher", home / "default"
-    gar("analyze", "diversity", *policies, *scene, "--out", home / "analyses")
+    gar("analyze", "diversity", *policies, *scene, "--runs", 16, "--out", home / "analyses")
     gar("report", home / "analyses")
 
 

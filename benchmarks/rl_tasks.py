@@ -23,7 +23,7 @@ PUSH = Task(
 )
 RL_TASKS = {**TASKS, "push": PUSH}
 # Few enough for a prior that often fails. PushT's does with all of its demonstrations.
-DEMONSTRATIONS = {"lift": 10, "metaworld": 40, "push": 16}
+DEMONSTRATIONS = {"lift": 10, "metaworld": 40, "push": 8}
 
 
 class Sparse(gym.Wrapper):

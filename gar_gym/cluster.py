@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from unittest import mock
 
+import cloudpickle
 import torch
 
 from gar_wrappers.extras import import_extra
@@ -50,7 +51,7 @@ class Cluster:
             has = ray.cluster_resources()
             count = min(self.workers or int(has.get("GPU") or has.get("CPU", 1)), len(waiting))
             shares = {f"num_{kind.lower()}s": _share(has.get(kind, 0), count) for kind in ("CPU", "GPU")}
-            kind, packed = ray.remote(**shares)(_Worker), ray.put(ray.cloudpickle.dumps(work))
+            kind, packed = ray.remote(**shares)(_Worker), ray.put(cloudpickle.dumps(work))
             left, idle, busy, deaths = len(waiting), [], dict[Any, Any](), Counter[Any]()
 
             def hire() -> None:
@@ -115,8 +116,6 @@ def on_own_gpu(work: Callable[[Piece], Result], teachers: Iterable[Any]) -> Call
 
 class _Worker:
     def load(self, packed: bytes) -> None:
-        from ray import cloudpickle
-
         self._work = cloudpickle.loads(packed)
 
     def run(self, piece: Any) -> Any:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import runpy
+import os
 import sys
+import zlib
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-_run_file = cache(runpy.run_path)
+import cloudpickle
 
 
 def names_function(name: str) -> bool:
@@ -26,7 +29,17 @@ def load_function(name: str) -> Callable[..., Any]:
     home = str(Path(source).resolve().parent if is_file else Path.cwd())
     if home not in sys.path:
         sys.path.insert(0, home)
-    members = _run_file(str(Path(source).resolve())) if is_file else vars(import_module(source))
+    members = vars(_import_file(Path(source).resolve()) if is_file else import_module(source))
     if not callable(members.get(attribute)):
         raise ValueError(f"{source} has no function {attribute!r}.")
     return members[attribute]
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    spec = spec_from_file_location(f"_file_{zlib.crc32(os.fsencode(path)):08x}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # worker processes could not import it by that name
+    return module
