@@ -13,7 +13,7 @@ def hurried():
 
 prior = distill(make_teacher(), make_observations(500))
 model = PriorPPO("ReadoutPolicy", make_vec_env(hurried, 16, chunks=prior), prior=prior, seed=0)
-tuned = model.learn(40_000).to_gar()  # simulator steps. It saves and serves like any GARPolicy.
+tuned = model.learn(100_000).to_gar()  # simulator steps. It saves and serves like any GARPolicy.
 
 for name, policy in {"prior": prior, "fine-tuned": tuned}.items():
     print(f"{name} return: {evaluate(policy, hurried).total_reward.estimate:.3f}")

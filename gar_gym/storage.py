@@ -26,6 +26,7 @@ _DAMAGE = (
     AttributeError,
     LookupError,
     RuntimeError,
+    StopIteration,
     TypeError,
     ValueError,
 )

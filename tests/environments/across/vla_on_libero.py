@@ -1,7 +1,6 @@
 """Run in LeRobot's environment, with LIBERO's packages behind its own: a tiny real SmolVLA under PPO."""
 
 import sys
-from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -18,7 +17,14 @@ folder = Path(sys.argv[1])
 sys.path += sys.argv[2:]
 teacher = load_teacher(save_tiny(folder, "smolvla"), image_size=64, device="cpu")
 prior = distill(teacher, contexts := observations(teacher, 12), recipe=QUICK, samples=4, progress=False)
-make_env = partial(gym.make, "gar/Libero-v0", suite="libero_goal", task=8, image_size=64, horizon=25)
+
+
+def make_env():
+    """An untrained model never succeeds, so a cost for each step gives it something to learn from."""
+    env = gym.make("gar/Libero-v0", suite="libero_goal", task=8, image_size=64, horizon=25)
+    return gym.wrappers.TransformReward(env, lambda reward: reward - 0.1)
+
+
 model = PriorPPO("ReadoutPolicy", make_vec_env(make_env, chunks=prior), prior, n_steps=4, seed=0).learn(60)
 assert model.prior_kl > 0 and len(model.ep_info_buffer) >= 2
 assert not np.allclose(model.to_gar().act(contexts, seed=0), prior.act(contexts, seed=0))
