@@ -62,9 +62,11 @@ def _gaussianity(found: Sequence[Finding]) -> Answer:
         return Answer("How Gaussian", "not measured", "Run gar diagnose.")
     detail = f"{len(result['flagged'])} of {result['contexts']} contexts are flagged."
     if rows := [row for row in result["rows"] if row["covariance"] == "full" and row["error"]]:
-        worst = max(rows, key=lambda row: row["error"][1])
+        worst = max(rows, key=lambda row: row["error"][3] - row["control"][3])
+        (_, median, _, high), (_, usual, _, usual_high) = worst["error"], worst["control"]
         detail += (
-            f" The median error in {worst['group']} is {worst['error'][1]:.1f}% of the command, where a true "
-            f"Gaussian shows {worst['control'][1]:.1f}%."
+            f" The error in {worst['group']} is {median:.1f}% of the command at the median and "
+            f"{high:.1f}% at "
+            f"the 90th percentile, where a true Gaussian shows {usual:.1f}% and {usual_high:.1f}%."
         )
     return Answer("How Gaussian", result["verdict"], detail)
