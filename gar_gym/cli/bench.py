@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -109,8 +110,16 @@ def _server(policy: GARPolicy, first: Batch, stack: ExitStack) -> Call:
     from gar_gym.serving import PolicyServer
     from gar_wrappers import RemotePolicy
 
-    server = stack.enter_context(PolicyServer(policy, port=0, max_batch=batch_size(first)))
-    return stack.enter_context(RemotePolicy(server.url)).act
+    server = stack.enter_context(closing(PolicyServer(policy, port=0, max_batch=batch_size(first))))
+    client, thread = stack.enter_context(RemotePolicy(server.url)), stack.enter_context(ThreadPoolExecutor(1))
+
+    def call(batch: Batch) -> Any:  # the pass stays in this thread, as every other call's does
+        reply = thread.submit(client.act, batch)
+        while not (server.serve_once() or reply.done()):
+            pass
+        return reply.result()
+
+    return call
 
 
 def _ppo(policy: GARPolicy, first: Batch, stack: ExitStack) -> Call:

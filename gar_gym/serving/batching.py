@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,24 +18,28 @@ from gar_gym.serving.requests import Request
 from gar_gym.teachers.observations import join
 
 MAX_COVARIANCE_ENTRIES = 16_000_000
+POLL_SECONDS = 0.2  # how soon a waiting thread notices that the server is stopping
 
 
-@dataclass(eq=False)
-class _Job:
+class _Job(NamedTuple):
     request: Request
-    result: dict[str, np.ndarray] | Exception | None = None
+    result: Future[dict[str, np.ndarray]]
 
 
 class Batcher:
-    """Whatever arrives while the teacher is busy shares its next pass. A lone request waits for nothing."""
+    """Whatever arrives while the teacher is busy shares its next pass. A lone request waits for nothing.
+
+    One thread runs every pass: torch gives each thread a team of its own, and rival teams slow each other.
+    """
 
     def __init__(self, policy: BasePolicy, max_batch: int) -> None:
         self._policy, self._max_batch = policy, max_batch
-        self._waiting: deque[_Job] = deque()
-        self._turn, self._busy = threading.Condition(), False
+        self._arrivals: SimpleQueue[_Job] = SimpleQueue()
+        self._waiting: list[_Job] = []
+        self.stopped = threading.Event()
 
     def answer(self, request: Request) -> dict[str, np.ndarray]:
-        """Called by each client's thread. One of them runs the pass for all, which saves a hand-over."""
+        """Called by each client's thread, which waits for ``work``."""
         if request.method != "act" and not isinstance(self._policy, GARPolicy):
             raise ValueError(
                 f"Only GAR has {request.method}, and this server has a {type(self._policy).__name__}."
@@ -43,49 +48,43 @@ class Batcher:
             raise ValueError(
                 f"This server takes at most {self._max_batch} observations at once, got {request.rows}."
             )
-        job = _Job(request)
-        with self._turn:
-            self._waiting.append(job)
-        while jobs := self._claim(job):
-            try:
-                self._run(jobs)
-            finally:
-                with self._turn:
-                    self._busy = False
-                    self._turn.notify_all()
-        if not isinstance(job.result, dict):
-            raise job.result or RuntimeError("The server is stopping.")
-        return {key: np.asarray(part[0]) if request.single else part for key, part in job.result.items()}
+        self._arrivals.put(job := _Job(request, Future()))
+        while not wait([job.result], POLL_SECONDS).done:
+            if self.stopped.is_set():
+                raise RuntimeError("The server is stopping.")
+        return {
+            key: np.asarray(part[0]) if request.single else part for key, part in job.result.result().items()
+        }
 
-    def _claim(self, own: _Job) -> list[_Job]:
-        """Wait until ``own`` is answered, or take the teacher for the oldest jobs that can share a pass."""
-        with self._turn:
-            self._turn.wait_for(lambda: not self._busy or own.result is not None)
-            if own.result is not None or not self._waiting:
-                return []
-            self._busy, jobs = True, [self._waiting.popleft()]
-            rows = jobs[0].request.rows
-            for job in list(self._waiting):
-                if (
-                    _kind(job.request) == _kind(jobs[0].request)
-                    and rows + job.request.rows <= self._max_batch
-                ):
-                    self._waiting.remove(job)
-                    jobs.append(job)
-                    rows += job.request.rows
-            return jobs
+    def work(self) -> bool:
+        """One pass, for the oldest jobs that can share it. False if none came in a short while."""
+        with suppress(Empty):
+            while True:
+                self._waiting.append(self._arrivals.get(not self._waiting, POLL_SECONDS))
+        jobs, others, rows = list[_Job](), list[_Job](), 0
+        for job in self._waiting:
+            fits = (
+                _kind(job.request) == _kind(self._waiting[0].request)
+                and rows + job.request.rows <= self._max_batch
+            )
+            (jobs if fits else others).append(job)
+            rows += fits * job.request.rows
+        self._waiting = others
+        if jobs:
+            self._run(jobs)
+        return bool(jobs)
 
     def _run(self, jobs: list[_Job]) -> None:
         try:
-            results: list[Any] = self._together([job.request for job in jobs])
+            results = self._together([job.request for job in jobs])
         except Exception as error:
-            if len(jobs) > 1:  # one client's mistake must not fail the others
-                for job in jobs:
-                    self._run([job])
-                return
-            results = [error]
-        for job, result in zip(jobs, results, strict=True):
-            job.result = result
+            if len(jobs) == 1:
+                return jobs[0].result.set_exception(error)
+            for job in jobs:  # one client's mistake must not fail the others
+                self._run([job])
+        else:
+            for job, result in zip(jobs, results, strict=True):
+                job.result.set_result(result)
 
     def _together(self, requests: list[Request]) -> list[dict[str, np.ndarray]]:
         policy, first, batch = self._policy, requests[0], join([request.batch for request in requests])

@@ -79,13 +79,20 @@ class PolicyServer:
         )
         name, port = self._server.socket.getsockname()[:2]
         self.url = f"ws://[{name}]:{port}" if ":" in name else f"ws://{name}:{port}"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def serve_forever(self) -> None:
         """Answer clients until ``close``."""
-        self._server.serve_forever()
+        while not self._batcher.stopped.is_set():
+            self.serve_once()
+
+    def serve_once(self) -> bool:
+        """Run one pass for the clients that are waiting. False if none came in a short while."""
+        return self._batcher.work()
 
     def close(self) -> None:
         """Stop listening, and hang up on every client."""
+        self._batcher.stopped.set()
         self._server.shutdown()
         for connection in list(self._clients):
             connection.close(1001)
