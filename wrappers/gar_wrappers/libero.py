@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import re
 import runpy
@@ -48,6 +49,8 @@ _INSTALL = (
 @cache
 def _home() -> Path:
     """The package's own folder: LIBERO's config file is shared, and may name another installation."""
+    # LIBERO makes this folder at its first import, and fails if another worker makes it at the same time.
+    Path(os.environ.get("LIBERO_CONFIG_PATH", Path.home() / ".libero")).mkdir(parents=True, exist_ok=True)
     with mock.patch("builtins.input", return_value="n"):  # the first import asks where datasets go
         return Path(str(import_simulator("libero.libero", _INSTALL).__file__)).parent
 

@@ -95,6 +95,14 @@ def test_a_first_import_asks_nothing_prints_nothing_and_loads_no_torch(tmp_path)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
+def test_a_first_import_survives_another_worker_that_makes_the_config_folder_first(tmp_path):
+    code = "import os, pathlib; makedirs = os.makedirs\n"
+    code += "os.makedirs = lambda path, **k: (pathlib.Path(path).mkdir(exist_ok=True), makedirs(path, **k))\n"
+    code += "import gar_wrappers.libero; gar_wrappers.libero.task_names('libero_10')"
+    result = python(code, LIBERO_CONFIG_PATH=str(tmp_path / "config"))
+    assert result.returncode == 0, result.stderr
+
+
 def test_missing_assets_and_a_missing_gl_library_are_named():
     code = "gar_wrappers.libero._home(); import libero.libero as l; l.get_assets_path = lambda: '/absent'\n"
     result = python(f"import gar_wrappers.libero; {code}gym.make('gar/Libero-v0')")
