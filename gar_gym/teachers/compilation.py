@@ -64,7 +64,11 @@ class WholeGraph(Graph):
     noise and time worked out beforehand.
     """
 
-    OPTIONS: ClassVar[dict[str, Any]] = {**Graph.OPTIONS, "cpu": {"cpp_wrapper": True, "size_asserts": False}}
+    OPTIONS: ClassVar[dict[str, Any]] = {
+        **Graph.OPTIONS,
+        # Waking a second thread costs more than it saves on fewer elements than this.
+        "cpu": {"cpp_wrapper": True, "size_asserts": False, "cpp.min_chunk_size": 16384},
+    }
 
     def _run(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         import torch._inductor.config  # slow to import
