@@ -126,7 +126,8 @@ def main(
             [f"{100 * before[key]:.1f}" for key in starts],
             ", ".join(f"{100 * each:.1f}" for each in after),
         )
-        removed = f"{(np.mean(after) - before['prior']) / (1 - before['prior']):.0%}"
+        gain = (np.mean(after) - before["prior"]) / (1 - before["prior"])
+        removed = f"{gain:.0%}" if experiment.policy == "ReadoutPolicy" else ""
         kl = f"{np.mean([run['kl'] for run in runs]):.2f}" if experiment.policy else ""
         rows.append(
             [

@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 import rich
+import torch
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 from benchmarks.tasks import TASKS
@@ -23,6 +24,7 @@ from gar_wrappers.simulator import instructed_space
 
 def policy(size: int) -> OneStepPolicy:
     """The lift teacher's one pass, given two images that it checks and ignores."""
+    torch.set_num_threads(1)  # the direct call's idle threads would spin on the server's cores
     lift = TASKS["lift"].teacher()
     teacher = FlowTeacher(
         lift.model,
