@@ -206,13 +206,10 @@ def test_history_is_supplied_on_the_clients_side():
 
 def test_the_commands_serve_and_evaluate(capsys):
     teacher = ["--teacher", "tests.models:analytic_teacher"]
-    command = [
-        sys.executable,
-        "-c",
-        "import sys; from gar_gym.cli import main; sys.exit(main())",
-        "serve",
-        *teacher,
-    ]
+    # A shell's background job inherits an ignored SIGINT.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += "import sys; from gar_gym.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "serve", *teacher]
     with subprocess.Popen(
         [*command, "--policy", "teacher", "--port", "0"], stderr=subprocess.PIPE, text=True
     ) as process:
