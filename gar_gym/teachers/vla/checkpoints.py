@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
 
+import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class RemoteCodeError(ValueError):
@@ -42,6 +44,15 @@ def require_loaded(missing: Collection[str], unexpected: Collection[str] = ()) -
         # No policy reads the vocabulary's logits.
         if names := sorted(name for name in names if "lm_head" not in name):
             raise ValueError(f"The checkpoint {fault.format(len(names))}, such as {', '.join(names[:3])}.")
+
+
+class Unrandomised(TorchDispatchMode):
+    """For building a model whose weights will all be loaded: drawing billions of them takes minutes."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default):
+            return args[0].zero_()
+        return func(*args, **(kwargs or {}))
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:

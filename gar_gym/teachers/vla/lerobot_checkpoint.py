@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gar_gym import storage
 from gar_gym.teachers.vla.base import Options, affine_parts
-from gar_gym.teachers.vla.checkpoints import RemoteCodeError, load_weights
+from gar_gym.teachers.vla.checkpoints import RemoteCodeError, Unrandomised, load_weights
 from gar_wrappers import ActionLayout, lerobot, libero, robocasa
 from gar_wrappers.extras import import_extra
 from gar_wrappers.names import require_known
@@ -55,7 +55,9 @@ class Checkpoint:
             pipeline.steps = [step for step in pipeline.steps if type(step).__name__ != "DeviceProcessorStep"]
         self.statistics = self._statistics()
         self._describe(options)
-        self.policy = factory.get_policy_class(config.type)(config).eval()
+        kind = factory.get_policy_class(config.type)
+        with Unrandomised():
+            self.policy = kind(config).eval()
         with storage.reading(folder / "model.safetensors"):
             weights = load_file(folder / "model.safetensors")
         if hasattr(self.policy, "_fix_pytorch_state_dict_keys"):  # pi0's own loader hides every failure
