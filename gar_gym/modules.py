@@ -57,8 +57,9 @@ class Standardizer(nn.Module):
         self.register_buffer("spread", torch.ones(size))
 
     def calibrate(self, rows: Float[Tensor, "rows size"]) -> None:
-        self.mean.copy_(rows.mean(0))
-        self.spread.copy_(self._floored(rows.std(0, correction=0)))
+        if rows.shape[-1]:
+            self.mean.copy_(rows.mean(0))
+            self.spread.copy_(self._floored(rows.std(0, correction=0)))
 
     def forward(self, rows: Float[Tensor, "... size"]) -> Float[Tensor, "... size"]:
         return (rows - self.mean) / self.spread

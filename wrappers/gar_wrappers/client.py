@@ -92,7 +92,7 @@ class RemotePolicy:
                 additional_headers=headers,
                 proxy=None,
                 ping_interval=None,
-            )
+            ).__enter__()  # websockets wants a `with`, but the connection lasts until `close`
             greeting = wire.unpack(self._socket.recv(timeout=60))
         except websockets.InvalidStatus as error:
             raise ConnectionError(
