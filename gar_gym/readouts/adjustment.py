@@ -23,8 +23,12 @@ class Adjustment(LeanModule):
 
     Args:
         widths: How many of the readouts' inputs it reads, and then its hidden layers.
+
+    Attributes:
+        reach: The unit in which the network gives ``δ``.
     """
 
+    reach: Float[Tensor, ""]
     basis: Float[Tensor, "directions d"]
 
     def __init__(self, coordinates: Coordinates, widths: Sequence[int]) -> None:
@@ -33,6 +37,7 @@ class Adjustment(LeanModule):
         self.widths, self._sizes = list(widths), [coordinates.size, 1, layout.execute * len(layout.commands)]
         self.mlp = mlp([*widths, sum(self._sizes)])
         self.register_buffer("basis", _slow_directions(coordinates), persistent=False)
+        self.register_buffer("reach", torch.ones(()))
 
     def forward(
         self, inputs: Float[Tensor, "... inputs"], commands: Commands
@@ -43,7 +48,7 @@ class Adjustment(LeanModule):
         push = _COMMAND_GAIN * push.reshape(commands.eta.shape)
         after_on = None if commands.eta_after_on is commands.eta else commands.eta_after_on + push
         scale = (log_scale * (_SCALE_GAIN / max(self._sizes[0], 1) ** 0.5)).clamp(-5, 2).exp()
-        return shift @ self.basis.T @ self.basis, scale, Commands(commands.eta + push, after_on)
+        return self.reach * shift @ self.basis.T @ self.basis, scale, Commands(commands.eta + push, after_on)
 
 
 def _slow_directions(coordinates: Coordinates) -> Float[Tensor, "directions d"]:

@@ -20,6 +20,20 @@ from gar_gym.teachers.observations import Batch, join, readers, take
 from gar_wrappers.history import FrameBuffer
 from gar_wrappers.text import restore_text
 
+Columns = Float[np.ndarray, "steps envs"]
+
+
+def advantages(
+    rewards: Columns, discounts: Columns, values: Columns, following: Float[np.ndarray, " envs"], trace: float
+) -> Columns:
+    """Generalised advantage estimates. ``following`` is the value after the last step."""
+    estimates, advantage = np.zeros_like(values), np.zeros_like(following)
+    for step in reversed(range(len(values))):
+        surprise = rewards[step] + discounts[step] * following - values[step]
+        advantage = estimates[step] = surprise + trace * discounts[step] * advantage
+        following = values[step]
+    return estimates
+
 
 class DecisionBuffer(DictRolloutBuffer):
     """Each environment fills its column at its own pace.
@@ -35,11 +49,9 @@ class DecisionBuffer(DictRolloutBuffer):
         self.last_values = np.zeros(self.n_envs, np.float32)
 
     def compute_returns_and_advantage(self, *_: Any, **__: Any) -> None:
-        following, advantage = self.last_values, np.zeros(self.n_envs, np.float32)
-        for step in reversed(range(self.buffer_size)):
-            surprise = self.rewards[step] + self.discounts[step] * following - self.values[step]
-            advantage = self.advantages[step] = surprise + self.gae_lambda * self.discounts[step] * advantage
-            following = self.values[step]
+        self.advantages = advantages(
+            self.rewards, self.discounts, self.values, self.last_values, self.gae_lambda
+        )
         self.returns, self.full = self.advantages + self.values, True
 
     def inputs(self) -> Inputs:

@@ -63,6 +63,7 @@ class PriorPolicy(policies.BasePolicy):
     HIDDEN: tuple[int, ...]
     LEARNING_RATE: float
     KL_COEF: float
+    EPOCHS, CLIP_RANGE, GAE_LAMBDA = 5, 0.2, 0.5
 
     def __init__(
         self,
@@ -134,7 +135,10 @@ class PriorPolicy(policies.BasePolicy):
         return self.predict_values(inputs), distribution.log_prob(self._chunks(actions)), bonus
 
     def predict_values(self, inputs: Inputs) -> Float[Tensor, "rows 1"]:
-        return self.critic(torch.cat([inputs["summary"], self.standardize(inputs["vectors"])], dim=1))
+        return self.critic(self.critic_inputs(inputs))
+
+    def critic_inputs(self, inputs: Inputs) -> Float[Tensor, "rows size"]:
+        return torch.cat([inputs["summary"], self.standardize(inputs["vectors"])], dim=1)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         raise TypeError("Call the model's predict, which keeps each environment's queue of actions.")

@@ -16,11 +16,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 from gar_gym.acting import BasePolicy
 from gar_gym.policy import GARPolicy
 from gar_gym.sb3.collection import Collector, DecisionBuffer
+from gar_gym.sb3.critic_replay import CriticReplay
 from gar_gym.sb3.environments import Interface, match, takes_chunks
 from gar_gym.sb3.kl_weight import adapted, require_weight
 from gar_gym.sb3.policies import Inputs
 from gar_gym.sb3.readout_policy import ReadoutPolicy
 from gar_gym.sb3.student_policy import Student, StudentPolicy
+from gar_gym.sb3.widening import Widening
 from gar_wrappers.text import TextAsBytes, restore_text
 
 DECISIONS_PER_UPDATE = 2048
@@ -38,15 +40,19 @@ class PriorPPO(PPO):
             ``"MultiInputPolicy"`` train a student with no teacher inside.
         env: An environment or a ``VecEnv``, which takes single actions or is wrapped by the prior.
         prior: It is left as it is, and is not saved.
-        kl_coef: A number, or a function of the progress remaining, from 1 to 0. By default 0.002 for
+        kl_coef: A number, or a function of the progress remaining, from 1 to 0. By default 1e-4 for
             readouts, and 0.02 for a student.
         kl_target: Adapt the weight after each update, to hold the KL near so many nats a decision.
         warm_start: A student first imitates the prior, over one rollout of the prior's and two of its own.
+        max_widening: Readouts explore with up to so many times their noise, as far as the returns survive it.
+            The tuned policy's own noise is never widened.
         learning_rate: By default 2e-3 for readouts, and 5e-5 for a student.
+        n_epochs, clip_range, gae_lambda: By default 10, 0.4 and 0 for readouts; 5, 0.2 and 0.5 for a student.
         n_steps: Decisions of each environment in a rollout; by default 2,048 in all.
 
     Attributes:
         prior_kl: The mean KL in the last update, in nats a decision. It is logged as ``train/prior_kl``.
+        widening: Its ``factor`` is logged as ``train/widening``.
     """
 
     policy_aliases: ClassVar[dict[str, Any]] = {
@@ -66,12 +72,14 @@ class PriorPPO(PPO):
         *,
         kl_target: float | None = None,
         warm_start: bool = True,
+        max_widening: float = 16,
         learning_rate: float | Callable[[float], float] | None = None,
         n_steps: int | None = None,
         batch_size: int | None = None,
-        n_epochs: int = 5,
+        n_epochs: int | None = None,
+        clip_range: float | Callable[[float], float] | None = None,
         gamma: float = 0.99,
-        gae_lambda: float = 0.5,
+        gae_lambda: float | None = None,
         device: str | torch.device = "auto",
         _init_setup_model: bool = True,
         **options: Any,
@@ -79,18 +87,23 @@ class PriorPPO(PPO):
         kind: Any = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
         learning_rate = kind.LEARNING_RATE if learning_rate is None else learning_rate
         kl_coef = kind.KL_COEF if kl_coef is None else kl_coef
+        n_epochs = kind.EPOCHS if n_epochs is None else n_epochs
         if _init_setup_model:
             if not isinstance(prior, GARPolicy):
                 raise TypeError(f"prior must be a GARPolicy, as distill returns; got {type(prior).__name__}.")
             if options.get("use_sde"):
                 raise ValueError("use_sde does not apply: exploration is the chunk distribution's own.")
+            if not max_widening >= 1:
+                raise ValueError(f"max_widening must be at least 1, got {max_widening}.")
             require_weight(kl_coef, kl_target)
             env = self._wrap_env(gym.make(env) if isinstance(env, str) else env)
             n_steps = max(DECISIONS_PER_UPDATE // env.num_envs, 8) if n_steps is None else n_steps
             batch_size = batch_size or max(n_steps * env.num_envs // 4, 2)
         self.prior, self.kl_coef, self.kl_target, self.warm_start = prior, kl_coef, kl_target, warm_start
         self._collector: Collector | None = None
+        self._replay: CriticReplay | None = None
         self._actor: BasePolicy | None = None
+        self.widening = Widening(max_widening if issubclass(kind, ReadoutPolicy) else 1)
         self._calibrated, self.prior_kl = False, 0.0
         sizes: dict[str, Any] = {"n_steps": n_steps or 2, "batch_size": batch_size or 2, "n_epochs": n_epochs}
         super().__init__(
@@ -98,7 +111,8 @@ class PriorPPO(PPO):
             env,
             learning_rate,
             gamma=gamma,
-            gae_lambda=gae_lambda,
+            gae_lambda=kind.GAE_LAMBDA if gae_lambda is None else gae_lambda,
+            clip_range=kind.CLIP_RANGE if clip_range is None else clip_range,
             device=device,
             _init_setup_model=False,
             **sizes,
@@ -161,13 +175,19 @@ class PriorPPO(PPO):
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int
     ) -> bool:
+        tunes_readouts = isinstance(self.policy, ReadoutPolicy)
         if self._collector is None:
             self._collector = Collector(env, self.policy, self.gamma, self._last_obs)
+            self._replay = CriticReplay(self.policy, rollout_buffer) if tunes_readouts else None
+            self.widening.start(env.num_envs)
 
         def on_step(steps: int, **usual: Any) -> bool:
             self.num_timesteps += steps
             self._last_obs, self._last_episode_starts = usual["new_obs"], usual["dones"]
             self._update_info_buffer(usual["infos"], usual["dones"])
+            if tunes_readouts:
+                self.widening.record(usual["rewards"], usual["dones"])
+                self.policy.widen(self.widening.factor)
             callback.update_locals(usual)
             for bar in bars:  # it counts calls, and a call may be a whole chunk
                 bar.pbar.update(steps - env.num_envs)
@@ -193,6 +213,9 @@ class PriorPPO(PPO):
         policy.kl_coef = self.kl_coef(remaining) if callable(self.kl_coef) else self.kl_coef
         policy.ent_coef, self.ent_coef, self._current_progress_remaining = ent_coef, 1.0, remaining
         policy.measures.clear()
+        if self._replay is not None:
+            self._replay.refit()
+            self.logger.record("train/widening", self.widening.factor)
         try:
             super().train()
         finally:
@@ -278,7 +301,8 @@ class PriorPPO(PPO):
         self._collector = None
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "prior", "_collector", "_actor", "_custom_logger"]
+        own = ["prior", "_collector", "_replay", "_actor", "_custom_logger"]
+        return [*super()._excluded_save_params(), *own]
 
     @staticmethod
     def _wrap_env(env: Any, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:

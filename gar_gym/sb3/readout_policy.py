@@ -26,9 +26,13 @@ class ReadoutPolicy(PriorPolicy):
     Its motion is measured in the prior's own noise, ``z = L⁻¹(a - μ)``, where the prior is ``N(0, I)`` and
     the student ``N(δ, s² I)``. Ratios and KLs are the same there, and the epochs need not even run the
     readouts.
+
+    It explores with ``w`` times its noise, and its actions are in that unit too: ``N(δ / w, s² I)``. So ``w``
+    can change within a rollout, and ``δ`` learns at the pace of the noise that reveals it.
     """
 
-    HIDDEN, LEARNING_RATE, KL_COEF = (64, 64), 2e-3, 0.002
+    HIDDEN, LEARNING_RATE, KL_COEF = (64, 64), 2e-3, 1e-4
+    EPOCHS, CLIP_RANGE, GAE_LAMBDA = 10, 0.4, 0.0
 
     def __init__(self, interface: Interface, prior: GARPolicy, learning_rate: float, **options: Any) -> None:
         super().__init__(interface, prior, **options)
@@ -44,21 +48,28 @@ class ReadoutPolicy(PriorPolicy):
     def get_distribution(self, inputs: Inputs) -> ChunkDistribution:
         shift, scale, commands = self.adjustment(inputs["summary"], self._prior_commands(inputs))
         gaussian, unit = (
-            DiagonalGaussian(shift, scale.expand_as(shift)),
+            DiagonalGaussian(shift / self.adjustment.reach, scale.expand_as(shift)),
             shift.new_ones(self.interface.layout.shape),
         )
         return ChunkDistribution(gaussian, commands, self.coordinates, unit, 0 * unit, validate_args=False)
 
     def prior_kl(self, inputs: Inputs, distribution: ChunkDistribution) -> Float[Tensor, " rows"]:
-        shift = distribution.gaussian.loc
-        motion = distribution.gaussian.kl(DiagonalGaussian(torch.zeros_like(shift), torch.ones_like(shift)))
+        """Of the policy that ``to_gar`` gives, whose noise is not widened."""
+        explored = distribution.gaussian
+        assert isinstance(explored, DiagonalGaussian)
+        shift = self.adjustment.reach * explored.loc
+        own = DiagonalGaussian(shift, explored.scale)
+        motion = own.kl(DiagonalGaussian(torch.zeros_like(shift), torch.ones_like(shift)))
         return motion + distribution.commands.kl(self._prior_commands(inputs))
 
     def executed(self, actions: Tensor, prior: ChunkDistribution) -> Float[Tensor, "rows execute dim"]:
         whitened = self._chunks(actions).to(prior.scale.device)
         return prior.coordinates.with_commands(
-            prior.from_noise(whitened), prior.coordinates.commands(whitened)
+            prior.from_noise(self.adjustment.reach * whitened), prior.coordinates.commands(whitened)
         )
+
+    def widen(self, factor: float) -> None:
+        self.adjustment.reach.fill_(factor)
 
     def to_gar(self, seed: int | None = None, copy: bool = True) -> GARPolicy:
         """Without ``copy``, it follows this actor as it learns."""

@@ -90,6 +90,8 @@ def test_the_loss_has_the_gradient_of_the_plain_kl(policy, kind):
         contexts(6),
     )
     actor = model.policy
+    if kind == "ReadoutPolicy":
+        actor.widen(2)
     with torch.no_grad():
         inputs, prior = actor.observe(observations)
         actions = actor(inputs)[0]
@@ -179,6 +181,46 @@ def test_it_learns_and_the_weight_holds_it_back(markov_policy, tmp_path):
     )
     again = model_of("ReadoutPolicy", tuned).to_gar()
     np.testing.assert_array_equal(again.act(contexts(4), seed=0), tuned.act(contexts(4), seed=0))
+
+
+def test_exploration_widens_and_the_tuned_policy_does_not(markov_policy, tmp_path):
+    def lottery():
+        rng = np.random.default_rng(0)
+        return gym.wrappers.TransformReward(Drift(), lambda _: rng.random())
+
+    model = model_of("ReadoutPolicy", markov_policy, lottery, 8, True, max_widening=4, learning_rate=0)
+    model.learn(6000).save(tmp_path / "model")
+    loaded = PriorPPO.load(tmp_path / "model", prior=markov_policy)
+    assert model.widening.factor == loaded.widening.factor == 4 and model.prior_kl == 0
+    inputs, prior = loaded.policy.observe(contexts(1).repeat(2000, 0))
+    explored = loaded.policy.executed(loaded.policy(inputs)[0], prior)
+    torch.testing.assert_close(explored.std(0), 4 * prior.stddev[0], rtol=0.1, atol=0)
+    np.testing.assert_array_equal(
+        loaded.to_gar().act(contexts(4), seed=0), markov_policy.act(contexts(4), seed=0)
+    )
+
+
+def test_what_is_explored_is_centred_on_the_tuned_policy(markov_policy, tmp_path):
+    model = model_of("ReadoutPolicy", markov_policy, learning_rate=0.02).learn(200)
+    model.policy.widen(8)
+    model.to_gar().save(tmp_path)
+    inputs, prior = model.policy.observe(contexts(5))
+    centre = model.policy.executed(model.policy(inputs, deterministic=True)[0], prior).detach()
+    tuned = GARPolicy.load(tmp_path, markov_policy.teacher).distribution(contexts(5)).mean
+    torch.testing.assert_close(centre, tuned)
+    assert (tuned - prior.mean).abs().max() > 0.01
+
+
+def test_the_critic_is_fitted_to_the_discounted_returns(markov_policy):
+    """Episodes of 5 steps with rewards 1 to 5, in chunks of 3 and 2. PPO's own steps have no length."""
+
+    def make_env():
+        return gym.wrappers.TransformObservation(Counter(), lambda seen: seen * np.float32([0, 0.2, 1]), None)
+
+    options = {"gamma": 0.5, "learning_rate": 0, "n_steps": 64, "policy_kwargs": {}}
+    model = model_of("ReadoutPolicy", markov_policy, make_env, 8, **options)
+    values = model.learn(8000).rollout_buffer.values.reshape(8, 64)
+    np.testing.assert_allclose(np.sort(values[0, :2]), [2.75 + 0.125 * 6.5, 6.5], rtol=0.1)
 
 
 def test_the_weight_follows_a_schedule_or_a_target_and_is_logged(markov_policy, tmp_path):
@@ -338,6 +380,7 @@ def test_chunked_and_plain_environments_are_told_apart(markov_policy, tmp_path):
         (lambda: gym.vector.SyncVectorEnv([Drift]), {}, "make_vec_env"),
         (Drift, {"prior": None}, "must be a GARPolicy"),
         (Drift, {"policy_kwargs": {"ortho_init": True}}, "do not apply: ortho_init"),
+        (Drift, {"max_widening": 0.5}, "at least 1"),
         (Drift, {"kl_coef": -1}, "at least 0"),
         (Drift, {"kl_coef": 0, "kl_target": 1}, "kl_target"),
     ],
