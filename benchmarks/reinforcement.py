@@ -44,7 +44,7 @@ EXPERIMENTS = {
     "pusht": Experiment("pusht", "ReadoutPolicy", 1_000_000, 400),
     "pusht-no-kl": Experiment("pusht", "ReadoutPolicy", 1_000_000, 400, kl_coef=0.0, seeds=(0,)),
     "pusht-large-kl": Experiment("pusht", "ReadoutPolicy", 1_000_000, 400, kl_coef=0.5, seeds=(0,)),
-    "lift": Experiment("lift", "ReadoutPolicy", 160_000, 150, envs=4),
+    "lift": Experiment("lift", "ReadoutPolicy", 240_000, 150, envs=4),
     "push": Experiment("push", "ReadoutPolicy", 300_000, 300),
     "student": Experiment("metaworld", "MlpPolicy", 120_000, 300),
     "plain-ppo": Experiment("metaworld", None, 240_000, 0),
@@ -90,7 +90,8 @@ def train(experiment: Experiment, prior: Any, seed: int) -> dict[str, Any]:
     env.close()
     result = {"minutes": (time.perf_counter() - start) / 60, "episodes": episodes.ends}
     if experiment.policy:
-        return {**result, "kl": model.prior_kl, "success": success(model.to_policy(), experiment)}
+        learned = {"kl": model.prior_kl, "widening": model.widening.factor}
+        return {**result, **learned, "success": success(model.to_policy(), experiment)}
     return {**result, "kl": None, "success": float(np.mean([won for _, won in episodes.ends[-300:]]))}
 
 

@@ -41,7 +41,8 @@ class CriticReplay:
                 self._optimizer.zero_grad()
                 (critic(rows[chosen])[:, 0] - targets[chosen]).square().mean().backward()
                 self._optimizer.step()
-        buffer.values = self._values(newest)
+        before, buffer.values = buffer.values, self._values(newest)
+        buffer.last_values += buffer.values[-1] - before[-1]  # their inputs are gone; these are the nearest
         buffer.compute_returns_and_advantage()
 
     @torch.no_grad()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -61,9 +61,8 @@ class PriorPolicy(policies.BasePolicy):
     """
 
     HIDDEN: tuple[int, ...]
-    LEARNING_RATE: float
     KL_COEF: float
-    EPOCHS, CLIP_RANGE, GAE_LAMBDA = 5, 0.2, 0.5
+    PPO_DEFAULTS: ClassVar[dict[str, float]]
 
     def __init__(
         self,

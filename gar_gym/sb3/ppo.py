@@ -33,7 +33,7 @@ class PriorPPO(PPO):
     """PPO whose loss adds ``kl_coef × KL(student ‖ prior)`` at each decision.
 
     ``learn`` counts simulator steps, and ``gamma`` discounts each of them. ``n_steps``, ``batch_size`` and
-    ``gae_lambda`` are in decisions. Other arguments are PPO's.
+    ``gae_lambda`` are in decisions. Other arguments are PPO's, with the policy's ``PPO_DEFAULTS``.
 
     Args:
         policy: ``"ReadoutPolicy"`` fine-tunes the prior's readouts. ``"MlpPolicy"``, ``"CnnPolicy"`` and
@@ -46,8 +46,6 @@ class PriorPPO(PPO):
         warm_start: A student first imitates the prior, over one rollout of the prior's and two of its own.
         max_widening: Readouts explore with up to so many times their noise, as far as the returns survive it.
             The tuned policy's own noise is never widened.
-        learning_rate: By default 2e-3 for readouts, and 5e-5 for a student.
-        n_epochs, clip_range, gae_lambda: By default 10, 0.4 and 0 for readouts; 5, 0.2 and 0.5 for a student.
         n_steps: Decisions of each environment in a rollout; by default 2,048 in all.
 
     Attributes:
@@ -73,26 +71,21 @@ class PriorPPO(PPO):
         kl_target: float | None = None,
         warm_start: bool = True,
         max_widening: float = 16,
-        learning_rate: float | Callable[[float], float] | None = None,
         n_steps: int | None = None,
         batch_size: int | None = None,
-        n_epochs: int | None = None,
-        clip_range: float | Callable[[float], float] | None = None,
-        gamma: float = 0.99,
-        gae_lambda: float | None = None,
         device: str | torch.device = "auto",
         _init_setup_model: bool = True,
         **options: Any,
     ) -> None:
         kind: Any = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
-        learning_rate = kind.LEARNING_RATE if learning_rate is None else learning_rate
         kl_coef = kind.KL_COEF if kl_coef is None else kl_coef
-        n_epochs = kind.EPOCHS if n_epochs is None else n_epochs
         if _init_setup_model:
             if not isinstance(prior, GARPolicy):
                 raise TypeError(f"prior must be a GARPolicy, as distill returns; got {type(prior).__name__}.")
             if options.get("use_sde"):
                 raise ValueError("use_sde does not apply: exploration is the chunk distribution's own.")
+            if n_steps is not None and n_steps < 2:
+                raise ValueError(f"n_steps must be at least 2, got {n_steps}.")
             if not max_widening >= 1:
                 raise ValueError(f"max_widening must be at least 1, got {max_widening}.")
             require_weight(kl_coef, kl_target)
@@ -105,19 +98,8 @@ class PriorPPO(PPO):
         self._actor: BasePolicy | None = None
         self.widening = Widening(max_widening if issubclass(kind, ReadoutPolicy) else 1)
         self._calibrated, self.prior_kl = False, 0.0
-        sizes: dict[str, Any] = {"n_steps": n_steps or 2, "batch_size": batch_size or 2, "n_epochs": n_epochs}
-        super().__init__(
-            policy,
-            env,
-            learning_rate,
-            gamma=gamma,
-            gae_lambda=kind.GAE_LAMBDA if gae_lambda is None else gae_lambda,
-            clip_range=kind.CLIP_RANGE if clip_range is None else clip_range,
-            device=device,
-            _init_setup_model=False,
-            **sizes,
-            **options,
-        )
+        options = kind.PPO_DEFAULTS | options | {"n_steps": n_steps or 2, "batch_size": batch_size or 2}
+        super().__init__(policy, env, device=device, _init_setup_model=False, **options)
         if _init_setup_model:
             assert prior is not None
             readouts = prior.readouts
@@ -180,13 +162,17 @@ class PriorPPO(PPO):
             self._collector = Collector(env, self.policy, self.gamma, self._last_obs)
             self._replay = CriticReplay(self.policy, rollout_buffer) if tunes_readouts else None
             self.widening.start(env.num_envs)
+        if tunes_readouts:
+            self.widening.adopt(float(self.policy.adjustment.reach))  # after set_parameters
+        normalizer = self.get_vec_normalize_env()
 
         def on_step(steps: int, **usual: Any) -> bool:
             self.num_timesteps += steps
             self._last_obs, self._last_episode_starts = usual["new_obs"], usual["dones"]
             self._update_info_buffer(usual["infos"], usual["dones"])
             if tunes_readouts:
-                self.widening.record(usual["rewards"], usual["dones"])
+                rewards = normalizer.get_original_reward() if normalizer else usual["rewards"]
+                self.widening.record(rewards, usual["dones"])
                 self.policy.widen(self.widening.factor)
             callback.update_locals(usual)
             for bar in bars:  # it counts calls, and a call may be a whole chunk

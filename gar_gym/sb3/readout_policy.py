@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Float
@@ -31,8 +31,14 @@ class ReadoutPolicy(PriorPolicy):
     can change within a rollout, and ``δ`` learns at the pace of the noise that reveals it.
     """
 
-    HIDDEN, LEARNING_RATE, KL_COEF = (64, 64), 2e-3, 1e-4
-    EPOCHS, CLIP_RANGE, GAE_LAMBDA = 10, 0.4, 0.0
+    HIDDEN, KL_COEF = (64, 64), 1e-4
+    PPO_DEFAULTS: ClassVar = {
+        "learning_rate": 2e-3,
+        "n_epochs": 10,
+        "clip_range": 0.4,
+        "gae_lambda": 0.0,
+        "vf_coef": 0.0,  # CriticReplay fits the critic, and epochs on one rollout would undo that
+    }
 
     def __init__(self, interface: Interface, prior: GARPolicy, learning_rate: float, **options: Any) -> None:
         super().__init__(interface, prior, **options)

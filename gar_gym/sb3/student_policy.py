@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -48,7 +48,8 @@ class StudentPolicy(PriorPolicy):
         sizes: The prior's feature width, the size of its readouts' input, and its constant coordinates.
     """
 
-    HIDDEN, LEARNING_RATE, KL_COEF = (256, 256), 5e-5, 0.02
+    HIDDEN, KL_COEF = (256, 256), 0.02
+    PPO_DEFAULTS: ClassVar = {"learning_rate": 5e-5, "n_epochs": 5, "gae_lambda": 0.5}
     centre: Float[Tensor, "execute dim"]
     slope: Float[Tensor, "state execute*dim"]
     unit: Float[Tensor, "execute dim"]

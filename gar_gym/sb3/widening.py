@@ -23,6 +23,11 @@ class Widening:
         self.factor, self._limit, self._settled = 1.0, limit, limit == 1
         self._passed, self._floor = 1.0, math.nan
 
+    def adopt(self, factor: float) -> None:
+        """Weights that were trained with another factor only work with that one."""
+        if not math.isclose(factor, self.factor, rel_tol=1e-6):
+            self.factor, self._settled = factor, True
+
     def start(self, envs: int) -> None:
         """Begin this factor's trial, in environments that are at the start of their episodes."""
         self._totals, self._counts = np.zeros(envs), np.zeros(envs, int)

@@ -192,6 +192,8 @@ def test_exploration_widens_and_the_tuned_policy_does_not(markov_policy, tmp_pat
     model.learn(6000).save(tmp_path / "model")
     loaded = PriorPPO.load(tmp_path / "model", prior=markov_policy)
     assert model.widening.factor == loaded.widening.factor == 4 and model.prior_kl == 0
+    (fresh := model_of("ReadoutPolicy", markov_policy)).set_parameters(str(tmp_path / "model"))
+    assert fresh.learn(1).policy.adjustment.reach == 4
     inputs, prior = loaded.policy.observe(contexts(1).repeat(2000, 0))
     explored = loaded.policy.executed(loaded.policy(inputs)[0], prior)
     torch.testing.assert_close(explored.std(0), 4 * prior.stddev[0], rtol=0.1, atol=0)
@@ -381,6 +383,7 @@ def test_chunked_and_plain_environments_are_told_apart(markov_policy, tmp_path):
         (Drift, {"prior": None}, "must be a GARPolicy"),
         (Drift, {"policy_kwargs": {"ortho_init": True}}, "do not apply: ortho_init"),
         (Drift, {"max_widening": 0.5}, "at least 1"),
+        (Drift, {"n_steps": 1}, "at least 2"),
         (Drift, {"kl_coef": -1}, "at least 0"),
         (Drift, {"kl_coef": 0, "kl_target": 1}, "kl_target"),
     ],
