@@ -138,24 +138,23 @@ def main(
                 figures[1],
                 removed,
                 kl,
+                ", ".join(f"{run['widening']:g}" for run in runs) if removed else "",
                 f"{max(run['minutes'] for run in runs):.0f}",
             ]
         )
         axes = grid[tasks.index(experiment.task)]
         siblings = [each for each in names if EXPERIMENTS[each].task == experiment.task]
         for number, run in enumerate(runs):
-            axes.plot(
-                *curve(run, experiment.steps),
-                color=COLOURS[siblings.index(name)],
-                label=None if number else name,
-            )
+            colour = COLOURS[siblings.index(name)]
+            axes.plot(*curve(run, experiment.steps), color=colour, label=None if number else name)
+            axes.plot(experiment.steps / 1000, 100 * run["success"], "o", color=colour, markersize=4)
         if name == siblings[-1]:
             for key, style in (("teacher", "--"), ("prior", ":")):
                 axes.axhline(100 * before[key], color=GREY, linestyle=style, label=key)
             axes.set(
                 title=experiment.task,
                 xlabel="thousands of simulator steps",
-                ylabel="success in training (%)",
+                ylabel="success (%)",
                 ylim=(-3, 103),
             )
             axes.legend(frameon=False, fontsize="small", ncols=2)
@@ -168,6 +167,7 @@ def main(
         "after, by seed %",
         "failures removed",
         "KL",
+        "widening",
         "minutes",
     ]
     rich.print(table("Sparse rewards", headers, rows))

@@ -221,7 +221,11 @@ def _finetuning(result: Result) -> Figures:
             axes.plot(steps, [point[key] for point in curve], color=BLUE)
             axes.set(xlabel="simulator steps", ylabel=label)
             axes.locator_params("x", nbins=4)
-        yield "learning", "Fine-tuning by PPO.", figure
+        yield (
+            "learning",
+            "Fine-tuning by PPO. Training explores more widely than the tuned policy acts.",
+            figure,
+        )
 
 
 FIGURES: dict[str, Callable[[Result], Figures]] = {
