@@ -223,7 +223,7 @@ def _finetuning(result: Result) -> Figures:
             axes.locator_params("x", nbins=4)
         yield (
             "learning",
-            "Fine-tuning by PPO. Training explores more widely than the tuned policy acts.",
+            "Fine-tuning by PPO. Training may explore more widely than the tuned policy acts.",
             figure,
         )
 

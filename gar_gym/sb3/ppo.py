@@ -23,6 +23,7 @@ from gar_gym.sb3.policies import Inputs
 from gar_gym.sb3.readout_policy import ReadoutPolicy
 from gar_gym.sb3.student_policy import Student, StudentPolicy
 from gar_gym.sb3.widening import Widening
+from gar_wrappers.layout import whole_number
 from gar_wrappers.text import TextAsBytes, restore_text
 
 DECISIONS_PER_UPDATE = 2048
@@ -84,8 +85,8 @@ class PriorPPO(PPO):
                 raise TypeError(f"prior must be a GARPolicy, as distill returns; got {type(prior).__name__}.")
             if options.get("use_sde"):
                 raise ValueError("use_sde does not apply: exploration is the chunk distribution's own.")
-            if n_steps is not None and n_steps < 2:
-                raise ValueError(f"n_steps must be at least 2, got {n_steps}.")
+            if n_steps is not None:
+                whole_number("n_steps", n_steps, 2)
             if not max_widening >= 1:
                 raise ValueError(f"max_widening must be at least 1, got {max_widening}.")
             require_weight(kl_coef, kl_target)
