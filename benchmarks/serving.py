@@ -17,7 +17,7 @@ from gar_gym import FlowTeacher, OneStepPolicy
 from gar_gym.cli.tables import table
 from gar_gym.evaluation import measure_latency
 from gar_gym.serving import PolicyServer
-from gar_gym.teachers.verification import made_up
+from gar_gym.teachers.probes import made_up
 from gar_wrappers import RemotePolicy
 from gar_wrappers.simulator import instructed_space
 

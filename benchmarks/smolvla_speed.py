@@ -26,7 +26,7 @@ from gar_gym.cli.bench import StillLife
 from gar_gym.cli.tables import table
 from gar_gym.sb3 import PriorPPO, make_vec_env
 from gar_gym.teachers.observations import to_tensors
-from gar_gym.teachers.verification import made_up
+from gar_gym.teachers.probes import made_up
 
 DRAWS = 32
 INSTRUCTION = "put both the alphabet soup and the tomato sauce in the basket"

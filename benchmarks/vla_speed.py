@@ -21,7 +21,7 @@ from gar_gym.cli import tables
 from gar_gym.cli.arguments import Bench
 from gar_gym.cli.bench import time_teacher
 from gar_gym.distillation import collect
-from gar_gym.teachers.verification import INSTRUCTIONS, made_up
+from gar_gym.teachers.probes import INSTRUCTIONS, made_up
 
 
 def measure(checkpoint: Path, arguments: Bench, contexts: int) -> dict:

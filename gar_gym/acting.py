@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from gar_gym.stepwise import StepwiseActor
 from gar_gym.teachers.compilation import Graph, WholeGraph, reads_text, with_compiled_velocity
 from gar_gym.teachers.fingerprint import fingerprint
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
 from gar_gym.teachers.observations import Batch, batch_size, readers
+from gar_gym.teachers.verification import require_verified
 from gar_wrappers import chunk_env
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
@@ -39,6 +40,19 @@ class Actor(Protocol):
     def identity(self) -> dict[str, Any]: ...
 
 
+def require_actor(policy: Any) -> None:
+    if not all(hasattr(policy, name) for name in ("act", "layout", "wrapper")):
+        hint = (
+            "To run a teacher, pass TeacherPolicy(teacher)."
+            if isinstance(policy, FlowTeacher)
+            else "For a function or a model of your own, subclass gar_gym.acting.BasePolicy."
+        )
+        raise TypeError(
+            f"Expected a policy, such as a GARPolicy or a RemotePolicy; got {type(policy).__name__}, which does "
+            f"not say what chunks it makes. {hint}"
+        )
+
+
 class BasePolicy(ABC):
     """A rule from observations to chunks. It draws from its own random stream.
 
@@ -56,7 +70,13 @@ class BasePolicy(ABC):
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """JSON that differs between any two policies that act differently."""
+        """JSON that differs between any two policies that act differently.
+
+        It is worked out afresh, and refuses a policy that its teacher no longer suits.
+        """
+
+    def glance(self, batch: Batch) -> None:  # noqa: B027
+        """The little of that check which each call can afford."""
 
     @abstractmethod
     def _chunks(self, batch: Batch, noise: Tensor | None) -> Float[Tensor, "batch execute dim"]:
@@ -80,6 +100,7 @@ class BasePolicy(ABC):
         self, batch: Batch, noise: np.ndarray | None
     ) -> Float[np.ndarray, "batch execute dim"]:
         """``act``, for a batch that ``reader`` returned and what ``draw_noise`` did."""
+        self.glance(batch)
         chunks = self._chunks(batch, None if noise is None else torch.from_numpy(noise)).numpy(force=True)
         if not np.isfinite(chunks).all():
             raise ValueError(
@@ -146,7 +167,12 @@ class Policy(BasePolicy):
                 vars(other)["policy"] = inner.compile()
             graphs = {name: Graph(getattr(eager, name), eager.teacher) for name in self._OF_TENSORS}
         else:
-            graphs = {name: WholeGraph(getattr(eager, name), eager.teacher) for name in self._OF_BATCHES}
+            graphs = {
+                name: WholeGraph(
+                    getattr(eager, name), eager.teacher, eager._own_modules() if name == "_chunks" else []
+                )
+                for name in self._OF_BATCHES
+            }
         vars(other).update(graphs)
         return other
 
@@ -162,7 +188,23 @@ class Policy(BasePolicy):
         return self
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": type(self).__name__, "teacher": fingerprint(self.teacher)}
+        teacher = self.eager_teacher
+        require_verified(teacher)
+        return {"kind": type(self).__name__, "teacher": fingerprint(teacher)}
+
+    def glance(self, batch: Batch) -> None:
+        """A teacher that rejects made-up observations is verified on the first real ones."""
+        if not ((last := self.eager_teacher.inspection) and last.is_verified):
+            require_verified(self.eager_teacher, batch)
+
+    @property
+    def eager_teacher(self) -> FlowTeacher:
+        """The teacher as it was given, with nothing compiled."""
+        return (self._eager or self).teacher
+
+    def _own_modules(self) -> list[nn.Module]:
+        """What it adds to the teacher."""
+        return []
 
 
 def _generator(seed: Any) -> np.random.Generator:

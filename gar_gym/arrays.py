@@ -1,7 +1,9 @@
-"""Turning whatever users pass into NumPy arrays."""
+"""Turning whatever users pass into NumPy arrays, and tensors into a hash."""
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,3 +23,13 @@ def as_numbers(value: Any, name: str) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must be an array of numbers, got {type(value).__name__}: {value!r:.80}")
     return array
+
+
+def digest(tensors: Iterable[torch.Tensor]) -> str:
+    """SHA-256 of the tensors' shapes, types and values."""
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(f"{tuple(tensor.shape)}{tensor.dtype}".encode())
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.detach().flatten())
+        hasher.update(flat.view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

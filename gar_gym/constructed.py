@@ -39,7 +39,10 @@ class ConstructedPolicy(BasePolicy):
     def distribution(self, observation: Any) -> ChunkDistribution:
         """Over the chunk ``[1, 2]``."""
         batch, single = self.reader.read(observation)
-        mean, one = mean_field(torch.from_numpy(batch[0] if single else batch)), torch.ones(self.layout.shape)
+        mean, one = (
+            mean_field(torch.from_numpy(batch[0] if single else batch)),
+            torch.ones(self.layout.shape, dtype=torch.float32),
+        )
         gaussian, commands = (
             DiagonalGaussian(mean, torch.full_like(mean, SIGMA)),
             Commands(mean[..., None, :0]),

@@ -9,35 +9,60 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from gar_gym import hub, sharing
 from gar_gym.acting import Policy
+from gar_gym.arrays import digest
 from gar_gym.distributions import ChunkDistribution, Coordinates
 from gar_gym.readouts import Readouts
 from gar_gym.teachers import FlowTeacher
-from gar_gym.teachers.fingerprint import digest, require_same_teacher
+from gar_gym.teachers.fingerprint import require_same_teacher
+from gar_gym.teachers.inspection import inspect
 from gar_gym.teachers.observations import Batch, batch_size
 from gar_gym.teachers.origins import BUNDLED, teacher_of
+from gar_gym.teachers.verification import require_verified
 
 
 class GARPolicy(Policy):
     """One pass of the frozen teacher, read out as a Gaussian over motion and probabilities for commands.
 
     ``distill`` makes one. The constructor joins a teacher to readouts from ``fit``, and refuses readouts
-    that were fitted to another.
+    that were fitted to another. If the teacher changes later, the policy refuses to run or to be saved.
     """
 
     _OF_BATCHES, _OF_TENSORS = ("_chunks", "teacher_pass"), ("_draw",)
 
     def __init__(self, teacher: FlowTeacher, readouts: Readouts, seed: int | None = None) -> None:
         super().__init__(teacher, seed)
-        require_same_teacher(teacher, readouts.teacher)
+        if not isinstance(readouts, Readouts):
+            raise TypeError(f"readouts must be what fit returns, got {type(readouts).__name__}.")
         self.readouts = readouts
+        self.require_own_teacher()
+
+    def require_own_teacher(self) -> None:
+        """Refuse to go on if the teacher is no longer the one that the readouts were fitted to."""
+        teacher, record = self.eager_teacher, self.readouts.teacher
+        record.update(require_same_teacher(teacher, record))
+        self._checked = teacher, record, teacher.watch()
+
+    def glance(self, batch: Batch) -> None:
+        teacher, record, watch = self._checked
+        if not (
+            teacher is self.eager_teacher
+            and record is self.readouts.teacher
+            and watch
+            and watch.seems_quiet()
+        ):
+            self.require_own_teacher()
+        if teacher.inspection is None:  # it rejects made-up observations
+            inspect(teacher, batch)
 
     def distribution(self, observation: Any) -> ChunkDistribution:
         """The distribution of the chunk ``[execute, dim]``, in the environment's units."""
-        return self.read_out(*self.teacher_pass(*self.reader.read(observation)))
+        batch, single = self.reader.read(observation)
+        self.glance(batch)
+        return self.read_out(*self.teacher_pass(batch, single))
 
     def log_prob(self, observation: Any, chunk: Any) -> Float[Tensor, "..."]:
         """``distribution(observation).log_prob(chunk)``."""
@@ -64,6 +89,7 @@ class GARPolicy(Policy):
 
     def save(self, folder: str | Path) -> None:
         """Write the readouts, without the teacher, to a new or empty folder."""
+        self.require_own_teacher()
         self.readouts.save(folder)
 
     @classmethod
@@ -78,6 +104,7 @@ class GARPolicy(Policy):
             teacher: The name that opens the teacher, if not the one that it was opened by: a folder, a Hub
                 name, ``module:function`` or ``file.py:function``.
         """
+        self.require_own_teacher()
         sharing.save_pretrained(self.teacher, self.readouts, Path(folder), teacher, public=False)
 
     def push_to_hub(
@@ -86,6 +113,7 @@ class GARPolicy(Policy):
         """Upload what ``save_pretrained`` writes to ``owner/name``, and return the commit's address."""
         from huggingface_hub import HfApi  # slow to import
 
+        self.require_own_teacher()
         with TemporaryDirectory() as scratch:
             sharing.save_pretrained(self.teacher, self.readouts, Path(scratch), teacher, public=True)
             api = HfApi(token=token)
@@ -116,11 +144,19 @@ class GARPolicy(Policy):
         return policy.to(device) if device else policy
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "readouts": self.readouts_digest()}
+        self.require_own_teacher()
+        return {
+            "kind": type(self).__name__,
+            "teacher": self.readouts.teacher,
+            "readouts": self.readouts_digest(),
+        }
 
     def readouts_digest(self) -> str:
         """SHA-256 of the readouts' tensors."""
-        return digest(self.readouts.state_dict().values())
+        return digest(part for part in self.readouts.state_dict().values() if isinstance(part, Tensor))
+
+    def _own_modules(self) -> list[nn.Module]:
+        return [self.readouts]
 
     def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
         outputs = self.teacher_pass(batch)
@@ -138,30 +174,50 @@ class GARPolicy(Policy):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The features, the one-step prediction, and the scale and offset: what ``read_out`` takes."""
         readouts = self.readouts
-        features, one_step = self.teacher.probe(batch, readouts.noise, readouts.probe_time, condition)
+        noise, width = readouts.noise, readouts.architecture["features"]
+        features, one_step = self.teacher.probe(batch, noise, readouts.probe_time, condition)
         scale, offset = self.teacher.units(batch)
-        if readouts.noise.device != features.device:
+        if noise.device != features.device:
             readouts.to(features.device)
+        if features.shape[-1] > width:  # under guidance, format 1 read only the projection's last run
+            features = features[..., -width:]
         return (features[0], one_step[0], scale, offset[0]) if single else (features, one_step, scale, offset)
 
     def read_out(
         self, features: Tensor, one_step: Tensor, scale: Tensor, offset: Tensor
     ) -> ChunkDistribution:
         """The distribution, in the environment's units, from what ``teacher_pass`` returned."""
-        return ChunkDistribution(
-            *self.readouts.forward(features, one_step), self.readouts.coordinates, scale, offset
-        )
+        gaussian, commands = self.readouts(features, one_step)
+        if (dtype := gaussian.loc.dtype) is torch.float64:
+            scale, offset = scale.to(dtype), offset.to(dtype)
+        return ChunkDistribution(gaussian, commands, self.readouts.coordinates, scale, offset)
 
 
-class MeanOnlyPolicy(Policy):
-    """GAR's mean motion. Its commands are still sampled."""
+def require_gar(policy: Any) -> GARPolicy:
+    if not isinstance(policy, GARPolicy):
+        raise TypeError(f"Expected a GARPolicy, as distill returns; got {type(policy).__name__}.")
+    return policy
+
+
+class Variant(Policy):
+    """Another way to act on a GAR policy's readouts."""
 
     def __init__(self, policy: GARPolicy, seed: int | None = None) -> None:
-        super().__init__(policy.teacher, seed)
+        super().__init__(require_gar(policy).teacher, seed)
         self.policy = policy
 
     def identity(self) -> dict[str, Any]:
         return {**self.policy.identity(), "kind": type(self).__name__}
+
+    def glance(self, batch: Batch) -> None:
+        self.policy.glance(batch)
+
+    def _own_modules(self) -> list[nn.Module]:
+        return self.policy._own_modules()
+
+
+class MeanOnlyPolicy(Variant):
+    """GAR's mean motion. Its commands are still sampled."""
 
     def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
         return self.policy._chunks(batch, noise, mean_only=True)
@@ -172,6 +228,7 @@ class _NativePolicy(Policy):
 
     def __init__(self, teacher: FlowTeacher, seed: int | None = None) -> None:
         super().__init__(teacher, seed)
+        require_verified(teacher)
         self._noise_shape = teacher.noise_shape
         self._coordinates = Coordinates(self.layout)
 
@@ -195,7 +252,7 @@ class OneStepPolicy(_NativePolicy):
 
     def __init__(self, teacher: FlowTeacher, noise: Float[Tensor, "horizon noise_dim"] | None = None) -> None:
         super().__init__(teacher)
-        self.noise = torch.zeros(teacher.noise_shape) if noise is None else noise
+        self.noise = torch.zeros(teacher.noise_shape, dtype=torch.float32) if noise is None else noise
 
     def identity(self) -> dict[str, Any]:
         return {**super().identity(), "noise": digest([self.noise])}

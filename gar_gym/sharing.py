@@ -10,8 +10,9 @@ import jinja2
 from gar_gym import storage
 from gar_gym.readouts import Readouts
 from gar_gym.teachers import FlowTeacher, FlowTransformer
-from gar_gym.teachers.fingerprint import differences, fingerprint
+from gar_gym.teachers.fingerprint import fingerprint
 from gar_gym.teachers.origins import BUNDLED, is_code
+from gar_wrappers.identity import differences
 
 
 def save_pretrained(
@@ -20,7 +21,7 @@ def save_pretrained(
     """``name`` replaces the teacher's own. If ``public``, that must not be a path on this machine."""
     model = teacher.model
     own = isinstance(model, FlowTransformer) and model.teacher().to(teacher.device)
-    bundle = bool(not name and own and not differences(fingerprint(own), readouts.teacher))
+    bundle = bool(not name and own and not differences(readouts.teacher, fingerprint(own)))
     origin = None if bundle else _renamed(teacher.origin or readouts.origin, name)
     is_local = bool(origin and Path(origin["name"]).is_absolute())
     if (

@@ -48,13 +48,18 @@ class StepwiseActor:
     def state(self, state: tuple[Any, ...]) -> None:
         self._queue, self._next, self._buffers = state[0].copy(), state[1].copy(), [copy(b) for b in state[2]]
 
-    def act(self, observation: Any, episode_start: Any = False, deterministic: bool = False) -> np.ndarray:
+    def act(self, observation: Any, episode_start: Any = None, deterministic: bool = False) -> np.ndarray:
         """The next action ``[dim]``, or ``[batch, dim]``, given the plain environment's observation.
 
         ``episode_start`` is true, for each row, where this is an episode's first observation. Under
-        Gymnasium's default autoreset that is one step after ``terminated | truncated``.
+        Gymnasium's default autoreset that is one step after ``terminated | truncated``. It is required.
         """
         frames, single = self.policy.frame_reader.read(observation)
+        if episode_start is None:
+            raise ValueError(
+                "Pass episode_start: true where the observation is an episode's first, and otherwise false. "
+                "Without it, actions that were queued in one episode would run in the next."
+            )
         rows, starts = batch_size(frames), as_numbers(episode_start, "episode_start").astype(bool)
         if starts.shape not in ((), (rows,)):
             raise ValueError(f"episode_start must be one flag or {rows} of them, got shape {starts.shape}.")
@@ -70,7 +75,9 @@ class StepwiseActor:
         self._next[starts] = self.policy.layout.execute
         due = np.flatnonzero(self._next == self.policy.layout.execute)
         if due.size:
-            self._queue[due] = self.policy.act(take(frames, due), deterministic)
+            chunks = self.policy.act(take(frames, due), deterministic)
+            self._queue = self._queue.astype(chunks.dtype, copy=False)
+            self._queue[due] = chunks
             self._next[due] = 0
         actions = self._queue[np.arange(rows), self._next]
         self._next += 1

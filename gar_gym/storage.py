@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_JSON_BYTES, MAX_TENSOR_BYTES = 2**26, 2**31
 _SCRATCH = ".*.partial"  # what a killed writer leaves behind
 _DAMAGE = (
@@ -179,32 +179,9 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
         found, version = content["format"], content["version"]
     if found != f"gar-{kind}":
         raise ValueError(f"{path} is not a gar-gym {kind}: its format is {found!r}.")
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{path} has format version {version!r}, and this gar-gym reads version {FORMAT_VERSION}. "
+            f"{path} has format version {version!r}, and this gar-gym reads up to {FORMAT_VERSION}. "
             "Upgrade gar-gym."
         )
     return {key: value for key, value in content.items() if key not in ("format", "version")}
-
-
-def require_resumable(folder: Path, kind: str, settings: Mapping[str, Any]) -> None:
-    """Refuse a folder unless it is vacant or holds work with these same settings."""
-    if not (folder / f"{kind}.json").is_file():
-        return require_vacant(folder)
-    earlier = read_manifest(folder, kind)
-    changed = [key for key, value in json.loads(json.dumps(settings)).items() if earlier.get(key) != value]
-    if changed:
-        raise OutputExistsError(
-            f"{folder} already holds an earlier {kind}, which differs in: {', '.join(changed)}. "
-            "It was left as it is: repeat its settings to resume it, or choose another output folder."
-        )
-
-
-def start_or_resume(folder: Path, kind: str, settings: Mapping[str, Any], **notes: Any) -> None:
-    """Mark ``folder`` as holding work with these settings. Call it once there is something to write.
-
-    ``notes`` are kept beside them, and may differ when the work resumes.
-    """
-    require_resumable(folder, kind, settings)
-    if not (folder / f"{kind}.json").is_file():
-        write_manifest(folder, kind, {**settings, **notes})

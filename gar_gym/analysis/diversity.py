@@ -14,14 +14,16 @@ from jaxtyping import Float
 from scipy import stats
 
 from gar_gym.acting import Actor
-from gar_gym.evaluation.intervals import RESAMPLES, Interval, percentile_interval
+from gar_gym.evaluation.intervals import Interval, percentile_interval
 from gar_gym.progress import progress_bar
 from gar_gym.rollouts import rollout
 from gar_wrappers.layout import whole_number
 from gar_wrappers.recorder import MakeEnv
+from gar_wrappers.stepping import Seeded, success_in
 
 THRESHOLDS = 0.03, 0.05, 0.08
 _HELD_STEPS = 3
+RESAMPLES = 20_000
 
 
 def movement_order(
@@ -44,7 +46,11 @@ def movement_order(
 def entropy_difference(
     a: Mapping[Any, Sequence[Hashable]], b: Mapping[Any, Sequence[Hashable]], seed: int = 0
 ) -> Interval:
-    """``a - b`` in bits, from ``{scene: labels}``: scenes weigh equally, with runs resampled in each."""
+    """``a - b`` in bits, from ``{scene: labels}``: scenes weigh equally, with runs resampled in each.
+
+    The range is the paper's bootstrap, which is no 95% interval: it is a point wherever all runs agree.
+    ``order_diversity`` reports one that is.
+    """
     if not a or a.keys() != b.keys():
         raise ValueError(f"Both sides need the same scenes, at least one; got {list(a)} and {list(b)}.")
     rng, estimates, resamples = np.random.default_rng(seed), [], []
@@ -54,6 +60,23 @@ def entropy_difference(
         ours, theirs = (rng.multinomial(each.sum(), each / each.sum(), RESAMPLES) for each in (first, second))
         resamples.append(_bits(ours) - _bits(theirs))
     return percentile_interval(np.mean(estimates), np.mean(resamples, axis=0))
+
+
+def covering_difference(
+    a: Mapping[Any, Sequence[Hashable]], b: Mapping[Any, Sequence[Hashable]], seed: int = 0
+) -> Interval:
+    """``entropy_difference``, widened for the labels that so few runs may have missed on either side."""
+    rng, (estimate, *ends) = np.random.default_rng(seed), entropy_difference(a, b, seed)
+
+    def likely_bits(side: Mapping[Any, Sequence[Hashable]], unseen: int) -> np.ndarray:
+        tallies = [_frequencies(labels, scene) for scene, labels in side.items()]
+        # A label that was seen once stands for about one more that was not.
+        weights = [np.append(each, np.ones(unseen * (1 + (each == 1).sum()))) for each in tallies]
+        return np.mean([_bits(rng.dirichlet(each, RESAMPLES // 10)) for each in weights], axis=0)
+
+    low = np.percentile(likely_bits(a, 0) - likely_bits(b, 1), 2.5)
+    high = np.percentile(likely_bits(a, 1) - likely_bits(b, 0), 97.5)
+    return Interval(estimate, float(min(low, *ends)), float(max(high, *ends)))
 
 
 def order_diversity(
@@ -96,7 +119,7 @@ def order_diversity(
             baseline = next(iter(labels.values()))
             for name, by_scene in labels.items():
                 gain = (
-                    None if by_scene is baseline else entropy_difference(by_scene, baseline, seed)._asdict()
+                    None if by_scene is baseline else covering_difference(by_scene, baseline, seed)._asdict()
                 )
                 bits = [float(_bits(_frequencies(each, scene))) for scene, each in by_scene.items()]
                 key = {"threshold": threshold, "measure": measure, "policy": name}
@@ -128,7 +151,7 @@ class _OneStart(gym.Wrapper):
     reads_images = False
 
     def __init__(self, make_env: MakeEnv, seed: int, scene: int, runs: list[_Run]) -> None:
-        super().__init__(make_env())
+        super().__init__(Seeded(make_env()))
         if not self.has_wrapper_attr("object_positions"):
             raise TypeError(f"{self.env} has no method object_positions(), so nothing shows what moved.")
         self._seed, self._scene, self._runs = seed, scene, runs
@@ -144,7 +167,7 @@ class _OneStart(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         result = self.env.step(action)
         self._steps.append(self._positions())
-        self._success |= bool(result[4].get("is_success"))
+        self._success |= bool(success_in(result[4]))
         if result[2] or result[3]:
             paths = {name: np.array([step[name] for step in self._steps]) for name in self._steps[0]}
             self._runs.append(_Run(paths, self._success))

@@ -38,7 +38,9 @@ def feature_similarity(
     if not all(0 < time < 1 for time in times):
         raise ValueError(f"Times must lie between 0 and 1, got {list(times)}.")
     chosen = Contexts(teacher, observations, contexts, episodes=episodes, seed=seed)
-    noises = torch.randn(draws, *teacher.noise_shape, generator=torch.Generator().manual_seed(seed))
+    noises = torch.randn(
+        draws, *teacher.noise_shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32
+    )
     taps = {"features": teacher.tap} | (
         {"hidden": FeatureTap(hidden, None, teacher.layout)} if hidden else {}
     )
@@ -48,9 +50,10 @@ def feature_similarity(
         for time in (0.0, *times):
             for noise in noises:
                 for name, tap in taps.items():
-                    features, velocity = tap.during(
-                        partial(teacher.field, batch, noise[None, None], time, condition)
-                    )
+                    with teacher.frozen():
+                        features, velocity = tap.during(
+                            partial(teacher.field, batch, noise[None, None], time, condition)
+                        )
                     seen[name].append(features.flatten().cpu())
                 seen["velocity"].append(
                     velocity[0, 0, : teacher.layout.execute, : teacher.layout.dim].flatten().cpu()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gar_gym.analysis.groups import ActionGroup, groups_for
 from gar_gym.analysis.sampling import Contexts, percentiles
-from gar_gym.analysis.sliced import Slicer, fitted, symmetric_root
+from gar_gym.analysis.sliced import Slicer, colored, fitted, symmetric_root
 from gar_gym.distillation import Bank
 from gar_gym.distillation.accuracy import hollow
 from gar_gym.evaluation.controls import FixedCovariancePolicy
@@ -107,7 +107,7 @@ def covariance_fit(
 ) -> dict[str, Any]:
     """The mean sliced distance to the teacher's samples, of GAR and of its fixed-covariance control.
 
-    Each of ``rows`` is a group, with the ``reduction`` (fixed less GAR) and its paired bootstrap interval.
+    Each of ``rows`` is a group, with the ``reduction`` (fixed less GAR) and its paired interval.
     With ``bank``, the contexts are those that it held out; otherwise ``observations`` should be held out.
     """
     samples, fixed = whole_number("samples", samples, MIN_SAMPLES), FixedCovariancePolicy(policy)
@@ -131,7 +131,7 @@ def covariance_fit(
             "unit": slicer.group.unit,
             "gar": float(gar.mean()),
             "fixed": float(control.mean()),
-            "reduction": mean_interval(control - gar, seed=seed)._asdict(),
+            "reduction": mean_interval(control - gar)._asdict(),
         }
         for slicer, (gar, control) in zip(
             slicers, np.reshape(distances, (-1, len(slicers), 2)).transpose(1, 2, 0), strict=True
@@ -154,5 +154,10 @@ def _distance_and_control(
         return slicer.distance(second, *fitted(first, covariance))
 
     mean, root = fitted(points[: len(points) // 2], covariance)
-    draws = (torch.randn(points.shape, generator=generator).double() for _ in range(controls))
-    return split_distance(points), float(np.mean([split_distance(mean + each @ root.T) for each in draws]))
+    draws = (
+        torch.randn(len(points), root.shape[-1], generator=generator, dtype=torch.float32)
+        for _ in range(controls)
+    )
+    return split_distance(points), float(
+        np.mean([split_distance(mean + colored(z, root.float())) for z in draws])
+    )

@@ -16,6 +16,7 @@ from gar_gym.analysis.sampling import Contexts, percentiles
 from gar_gym.analysis.sliced import symmetric_root
 from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.observations import Batch
+from gar_gym.teachers.verification import require_verified
 from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import map_leaves
 
@@ -27,7 +28,8 @@ def field_mean(
 ) -> Float[Tensor, "horizon noise_dim"]:
     """``μ = ε + v(c, ε, 0)``, for any target. ``noise`` is ``ε``, by default zero."""
     batch = teacher.reader.read_one(observation)
-    noise = (torch.zeros(teacher.noise_shape) if noise is None else noise).to(teacher.device)
+    require_verified(teacher, batch)
+    noise = (torch.zeros(teacher.noise_shape) if noise is None else noise).to(teacher.device, torch.float32)
     return noise + teacher.field(batch, noise[None, None], 0.0)[0, 0]
 
 
@@ -48,7 +50,7 @@ def field_variance(
 def field_covariance(teacher: FlowTeacher, observation: Any, t: float = 0.5) -> Float[Tensor, "size size"]:
     """``Σ = ((1-t)/t) (I - tA)⁻¹ (I + (1-t)A)``; the Jacobian ``A`` takes two queries a coordinate."""
     batch, mean = teacher.reader.read_one(observation), field_mean(teacher, observation)
-    identity = torch.eye(mean.numel(), device=mean.device)
+    identity = torch.eye(mean.numel()).to(mean)
     queries = _require_between(t) * mean + _STEP * torch.cat([identity, -identity]).view(-1, *mean.shape)
     ahead, behind = teacher.field(batch, queries[None], t)[0].flatten(1).double().chunk(2)
     jacobian = (ahead - behind).T / (2 * _STEP)

@@ -44,8 +44,8 @@ class Reference:
         policy, moments = GARPolicy(self.contexts.teacher, readouts), []
         for _, batch in self.contexts.each("", progress=False):
             gaussian = policy.distribution(batch).gaussian
-            moments.append(torch.cat([gaussian.loc, gaussian.variance()]).cpu())
-        mean, variance = torch.stack(moments, dim=1)
+            moments.append(torch.cat([gaussian.loc, gaussian.variance()]).float().numpy(force=True))
+        mean, variance = torch.from_numpy(np.stack(moments, axis=1))
         true_mean, true_variance = (self.motion(readouts, each) for each in (self.mean, self.variance))
         return {
             "mean_error": percentiles(relative_errors(mean - true_mean, true_mean)),

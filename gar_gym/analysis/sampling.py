@@ -15,8 +15,12 @@ from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.sources import Source
 from gar_gym.progress import progress_bar
 from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers.fingerprint import fingerprint, probe_count
 from gar_gym.teachers.flow import require_teacher
 from gar_gym.teachers.observations import Batch
+from gar_gym.teachers.responses import responses
+from gar_gym.teachers.verification import require_verified
+from gar_wrappers.identity import differences
 from gar_wrappers.layout import whole_number
 
 _FRESH_STREAM = 7  # apart from those that collection draws from
@@ -48,9 +52,18 @@ class Contexts:
             pool, min(whole_number("contexts", count), len(pool)), False
         )
         self.rows: Int[np.ndarray, " contexts"] = np.sort(chosen)
+        require_verified(teacher, self._source.read(self.rows[[0, -1]]))
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def identity(self) -> dict[str, Any]:
+        """What they hold, and what the teacher does at a few of them."""
+        few = self._source.read(self.rows[:: len(self) // probe_count(self.teacher) + 1])
+        return {
+            **self._source.identity(self.rows, False),
+            "the teacher's actions at them": responses(self.teacher, few),
+        }
 
     def each(self, description: str, progress: bool) -> Iterator[tuple[int, Batch]]:
         """Each one's row, and a batch of it alone."""
@@ -71,18 +84,20 @@ class Contexts:
         return (offset.double() + scale * self.samples(row, batch, count).double()).cpu()
 
     def _held_out(self, bank: Bank) -> Int[np.ndarray, " rows"]:
+        if changed := differences(bank.teacher, fingerprint(self.teacher)):
+            raise ValueError(
+                f"The bank at {bank.folder} is of another teacher: this one differs in {', '.join(changed)}."
+            )
         split = Split.EVALUATION if bank.counts[Split.EVALUATION] else Split.TUNING
-        shards = [(shard.row, shard.one_step[0], shard.noise) for shard in bank.shards(split)]
-        rows, (first, expected, noise) = torch.cat([rows for rows, *_ in shards]).numpy(), shards[0]
+        parts = [(shard.row, shard.one_step, shard.noise) for shard in bank.shards(split)]
+        (rows, expected), noise = (torch.cat([part[n] for part in parts]) for n in (0, 1)), parts[0][2]
+        few = slice(None, None, len(rows) // probe_count(self.teacher) + 1)
         if rows.max() < self._source.size:
-            found = self.teacher.probe(self._source.read(first[:1].numpy()), noise, bank.probe_time)[1][
-                0
-            ].cpu()
-            if torch.allclose(found, expected, atol=1e-3 if self.teacher.is_precise else 0.1):
-                return rows
-        raise ValueError(
-            f"The bank at {bank.folder} was collected from other observations, or another teacher."
-        )
+            found = self.teacher.probe(self._source.read(rows[few].numpy()), noise, bank.probe_time)[1].cpu()
+            is_exact = self.teacher.is_precise and self.teacher.device.type == "cpu"
+            if (found - expected[few]).norm() <= (1e-3 if is_exact else 0.05) * (1 + expected[few].norm()):
+                return rows.numpy()
+        raise ValueError(f"The bank at {bank.folder} was collected from other observations.")
 
 
 def percentiles(values: Any, levels: tuple[int, ...] = (25, 50, 75, 90)) -> list[float] | None:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 import json
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from gar_gym import analysis, storage
 from gar_gym.analysis.moments import Reference, recovery
-from gar_gym.cli import loading
+from gar_gym.analysis.sampling import Contexts
+from gar_gym.cli import analysis_jobs, loading
 from gar_gym.cli.arguments import Analyze, Diagnose
 from gar_gym.distillation import Bank
-from gar_gym.distillation.sources import Source
+from gar_gym.jobs import Job
 from gar_gym.policy import GARPolicy
-from gar_gym.report.runs import write_analysis
+from gar_gym.rollouts.witness import check_witness, record_witness
 from gar_gym.teachers.fingerprint import fingerprint
+from gar_wrappers.recorder import MakeEnv
 
 _NEEDS = {
     "diagnosis": ("observations",),
@@ -28,27 +30,34 @@ _NEEDS = {
     "losses": ("observations", "bank"),
     "diversity": ("policy", "env"),
 }
-_OF_CONTEXTS, _OF_SCENES = ("contexts", "samples", "groups"), ("env", "env_kwargs", "scenes", "runs")
+# What chooses each one's contexts. The others take the teacher's reference moments.
+_SAMPLERS: dict[str, Any] = {
+    "diagnosis": analysis.diagnose,
+    "identities": analysis.flow_identities,
+    "features": analysis.feature_similarity,
+    "covariance": analysis.covariance_fit,
+}
 
 
 def analyze(arguments: Diagnose | Analyze) -> dict[str, Any]:
-    """Each named analysis. One that the run already has, with these settings, is not done again."""
+    """Each named analysis. One that the run already has, of these very inputs, is not done again."""
     names, out = arguments.names if isinstance(arguments, Analyze) else ("diagnosis",), arguments.out
     if not names:
         raise ValueError(f"Name at least one analysis: {', '.join(list(_NEEDS)[1:])}.")
     for name in names:
         if missing := [f"--{flag}" for flag in _NEEDS[name] if not getattr(arguments, flag)]:
             raise ValueError(f"The analysis {name} needs {' and '.join(missing)}.")
-    session, results = _Session(arguments), {}
-    settings = {name: session.settings(name) for name in names}
-    for name in names:
-        if out and (out / f"{name}.json").exists():
-            storage.require_resumable(out, name, {"settings": settings[name]})
-            results[name] = storage.read_manifest(out, name)["result"]
+    session = _Session(arguments)
+    if out is None:
+        return {name: getattr(session, name)() for name in names}
+    if out.is_file():
+        storage.require_vacant(out)
+    jobs = {name: Job(out, name, session.identity(name)) for name in names}
+    results = {name: found for name, job in jobs.items() if (found := session.earlier(job)) is not None}
+    analysis_jobs.require_one_teacher(out, session.fingerprint)
     for name in (name for name in names if name not in results):
         results[name] = getattr(session, name)()
-        if out:
-            write_analysis(out, name, results[name], settings[name])
+        analysis_jobs.write(jobs[name], results[name], **session.notes(name))
     return {name: results[name] for name in names}
 
 
@@ -62,23 +71,46 @@ class _Session:
         }
         self._bank = Bank(arguments.bank) if getattr(arguments, "bank", None) else None
 
-    def settings(self, name: str) -> dict[str, Any]:
+    def identity(self, name: str) -> dict[str, Any]:
         """What this analysis depends on: not the names of its inputs, but what they hold."""
-        needs = _NEEDS[name]
-        flags = ("seed", *(_OF_SCENES if "env" in needs else _OF_CONTEXTS))
-        found = {flag: getattr(self._arguments, flag) for flag in flags} | {"teacher": self._weights}
+        arguments, needs = self._arguments, _NEEDS[name]
+        found = {"teacher": self.fingerprint, "seed": arguments.seed}
         if "policy" in needs:
-            found["policies"] = {key: each.identity().get("readouts") for key, each in self._policies.items()}
-        if "observations" in needs:
-            source = Source(self._teacher, *self._observations)
-            found["observations"] = source.digest(np.linspace(0, source.size - 1, 64).astype(int), False)
-        if self._bank and name in ("moments", "covariance", "sweep", "losses"):
-            found["bank"] = self._bank.manifest
-        return found
+            found["policies"] = [each.identity() for each in self._policies_of(name).values()]
+        if "env" in needs:
+            return found | {"scenes": arguments.scenes, "runs": arguments.runs}
+        parameters = inspect.signature(_SAMPLERS.get(name, analysis.teacher_reference)).parameters
+        bank = self._bank if "bank" in parameters else None
+        count = parameters["contexts"].default if arguments.contexts is None else arguments.contexts
+        contexts = Contexts(self._teacher, self._observations, count, bank=bank, seed=arguments.seed)
+        found |= {"contexts": arguments.contexts, "samples": arguments.samples, **contexts.identity()}
+        groups = self._groups() if "groups" in parameters else None
+        return found | {
+            "bank": bank and analysis_jobs.bank_identity(bank),
+            "groups": [asdict(group) for group in groups or ()],
+        }
+
+    def notes(self, name: str) -> dict[str, Any]:
+        notes: dict[str, Any] = {"names": list(self._policies_of(name))}
+        if "env" in _NEEDS[name]:
+            notes["witness"] = record_witness(
+                next(iter(self._policies.values())), self._make_env, self._arguments.seed
+            )
+        return notes
+
+    def earlier(self, job: Job) -> dict[str, Any] | None:
+        """Its result, if the run has it."""
+        if (manifest := analysis_jobs.recorded(job)) is None:
+            return None
+        if "env" in _NEEDS[job.kind]:
+            policy = next(iter(self._policies.values()))
+            if changes := check_witness(manifest["witness"], policy, self._make_env).changes:
+                job.refuse(changes)
+        return analysis_jobs.renamed(manifest["result"], manifest["names"], list(self._policies_of(job.kind)))
 
     @cached_property
-    def _weights(self) -> str:
-        return fingerprint(self._teacher)["weights"]
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint(self._teacher)
 
     def diagnosis(self) -> dict[str, Any]:
         return analysis.diagnose(self._teacher, groups=self._groups(), **self._data("contexts", "samples"))
@@ -106,9 +138,8 @@ class _Session:
 
     def diversity(self) -> dict[str, Any]:
         arguments = self._arguments
-        make_env = loading.load_env(arguments.env, loading.load_options("--env-kwargs", arguments.env_kwargs))
         return analysis.order_diversity(
-            self._policies, make_env, arguments.scenes, arguments.runs, seed=arguments.seed
+            self._policies, self._make_env, arguments.scenes, arguments.runs, seed=arguments.seed
         )
 
     @cached_property
@@ -116,14 +147,29 @@ class _Session:
         return analysis.teacher_reference(self._teacher, bank=self._bank, **self._data("contexts", "samples"))
 
     @cached_property
-    def _observations(self) -> tuple[Any, Any]:
+    def _make_env(self) -> MakeEnv:
+        return loading.load_env(
+            self._arguments.env, loading.load_options("--env-kwargs", self._arguments.env_kwargs)
+        )
+
+    @cached_property
+    def _observations(self) -> Any:
         return loading.load_observations(self._arguments.observations, self._teacher)
 
     def _data(self, *sizes: str) -> dict[str, Any]:
         chosen = {
             name: value for name in (*sizes, "seed") if (value := getattr(self._arguments, name)) is not None
         }
-        return {"observations": self._observations[0], "episodes": self._observations[1], **chosen}
+        return {"observations": self._observations, **chosen}
+
+    def _policies_of(self, name: str) -> dict[str, Any]:
+        return (
+            {}
+            if "policy" not in _NEEDS[name]
+            else self._policies
+            if "env" in _NEEDS[name]
+            else self._fitted()
+        )
 
     def _fitted(self) -> dict[str, GARPolicy]:
         if fitted := {

@@ -155,7 +155,7 @@ class Fit(Run):
 
 @dataclass(kw_only=True)
 class Evaluate(WithPolicy, OnRay):
-    """Run policies on the same starts, for success and latency. With --out, run it again to resume."""
+    """Run policies on the same starts, for success and latency. With --out, it resumes or extends."""
 
     env: str | None = None
     """A Gymnasium id, or module:function or file.py:function."""
@@ -177,6 +177,8 @@ class Evaluate(WithPolicy, OnRay):
     """A folder for results.json and a record of every episode."""
     videos: Flag = False
     """Film every episode, into that folder."""
+    timeout: float = 60
+    """Seconds to wait for a served policy that shows no sign of working."""
 
 
 @dataclass(kw_only=True)

@@ -24,7 +24,7 @@ from gar_gym.policy import GARPolicy
 from gar_gym.progress import progress_bar
 from gar_gym.teachers import FlowTeacher
 from gar_gym.teachers.observations import Batch, batch_size, join
-from gar_gym.teachers.verification import INSTRUCTIONS, made_up
+from gar_gym.teachers.probes import INSTRUCTIONS, made_up
 from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import map_leaves
 
@@ -38,7 +38,8 @@ def bench(arguments: Bench) -> dict[str, Any]:
 
 
 def time_teacher(teacher: FlowTeacher, arguments: Bench) -> dict[str, Any]:
-    teacher.model.eval()
+    for module in teacher.freezer.roots:  # the shipped sampler runs as it is
+        module.eval()
     contexts, repeats = _contexts(arguments, teacher), whole_number("repeats", arguments.repeats)
     if arguments.policy:
         policy = GARPolicy.from_pretrained(arguments.policy, teacher)
@@ -83,7 +84,7 @@ def _contexts(arguments: Bench, teacher: FlowTeacher) -> list[Batch]:
             teacher.reader.read_one(made_up(teacher.reader.space, INSTRUCTIONS[1], rng))
             for _ in range(CONTEXTS)
         ]
-    source = Source(teacher, *loading.load_observations(arguments.observations, teacher))
+    source = Source(teacher, loading.load_observations(arguments.observations, teacher))
     return [source.read(row) for row in rng.integers(source.size, size=(CONTEXTS, 1))]
 
 
@@ -103,7 +104,7 @@ def _distribution(policy: GARPolicy, *_: Any) -> Call:
 def _stepwise(policy: GARPolicy, first: Batch, _: ExitStack) -> Call:
     """A whole chunk's worth of calls."""
     actor, frames = policy.stepwise(), _newest(policy, first)
-    return lambda _: [actor.act(frames) for _ in range(policy.layout.execute)]
+    return lambda _: [actor.act(frames, episode_start=False) for _ in range(policy.layout.execute)]
 
 
 def _server(policy: GARPolicy, first: Batch, stack: ExitStack) -> Call:

@@ -37,7 +37,7 @@ from gar_gym.evaluation.results import RESULTS, read_results, summarize, write_r
 from gar_gym.readouts import Readouts
 from gar_gym.serving.server import PolicyServer, listening_address
 from gar_gym.teachers import FlowTransformer
-from gar_gym.teachers.verification import require_verified, verify
+from gar_gym.teachers.verification import require_passed, verify
 from gar_wrappers.nests import map_leaves
 from gar_wrappers.wire import KEY_VARIABLE
 
@@ -93,10 +93,10 @@ def _finetune(arguments: Finetune) -> dict[str, Any]:
 def _verify(arguments: Verify) -> dict[str, Any]:
     teacher, batch = loading.load_teacher(arguments), None
     if arguments.observations:
-        source = Source(teacher, *loading.load_observations(arguments.observations, teacher))
+        source = Source(teacher, loading.load_observations(arguments.observations, teacher))
         batch = source.read(np.array([source.size // 3, source.size - 1]))
     checks = verify(teacher, batch, arguments.seed)
-    require_verified(checks)
+    require_passed(checks)
     shapes = map_leaves(lambda space: space.shape and " × ".join(map(str, space.shape)), teacher.reader.space)
     return {
         "kind": type(teacher).__name__,
@@ -128,19 +128,12 @@ def _serve(arguments: Serve) -> dict[str, Any]:
 @run.register
 def _collect(arguments: Collect) -> dict[str, Any]:
     teacher = loading.load_teacher(arguments)
-    observations, episodes = loading.load_observations(arguments.observations, teacher)
+    observations = loading.load_observations(arguments.observations, teacher)
     options = {
         name: getattr(arguments, name)
         for name in ("recipe", "selection", "contexts", "samples", "seed", "batch_size")
     }
-    collect(
-        teacher,
-        observations,
-        arguments.out,
-        episodes=episodes,
-        cluster=loading.load_cluster(arguments),
-        **options,
-    )
+    collect(teacher, observations, arguments.out, cluster=loading.load_cluster(arguments), **options)
     return describe(arguments.out)
 
 
@@ -160,13 +153,6 @@ def _evaluate(arguments: Evaluate) -> dict[str, Any]:
         raise ValueError("Give either --env or --suite.")
     if not arguments.policy:
         raise ValueError("--policy needs at least one policy.")
-    # A result with crashes is not final: the same command tries those episodes again.
-    if (
-        out
-        and (out / RESULTS).exists()
-        and not any(row.get("crashes") for row in read_results(out)["policies"].values())
-    ):
-        storage.require_vacant(out)
     env_options = loading.load_options("--env-kwargs", arguments.env_kwargs)
     if arguments.videos:
         env_options["render_mode"] = "rgb_array"
@@ -179,16 +165,20 @@ def _evaluate(arguments: Evaluate) -> dict[str, Any]:
     evaluations = compare(
         policies, tasks or make_env, episodes, out=out, parallel=arguments.parallel or bool(tasks), **options
     )
-    ran = next(iter(evaluations.values())).episodes[0].task  # a task whose simulator is known to work
+    ran = next(
+        each.episodes[0].task for each in evaluations.values() if each.episodes
+    )  # so it is known to work
+    make_env = next((task.make_env for task in tasks if task.name == ran), make_env)
     results = {
         "teacher": arguments.teacher,
         "environment": arguments.env or " ".join(arguments.suite),
-        **summarize(policies, evaluations, next((t.make_env for t in tasks if t.name == ran), make_env)),
+        **summarize(policies, evaluations, make_env, arguments.seed),
     }
     if out is None:
         return {"kind": "results", **results}
-    write_results(out, results)
-    return describe(out)
+    with storage.sole_writer(out):
+        write_results(out, results)
+    return {"kind": "results", "path": str(out), **results}
 
 
 @run.register
@@ -219,11 +209,9 @@ def describe(folder: Path) -> dict[str, Any]:
     elif (folder / "teacher.json").is_file():
         parameters = sum(parameter.numel() for parameter in FlowTransformer.load(folder).parameters())
         kind, facts = "teacher", {**storage.read_manifest(folder, "teacher"), "parameters": parameters}
-    elif (folder / RESULTS).is_file():
-        kind, facts = "results", read_results(folder)
-    elif (folder / "evaluation.json").is_file():
-        settings = storage.read_manifest(folder, "evaluation")
-        kind, facts = "unfinished evaluation", {**settings, "policies": list(settings["policies"])}
+    elif (folder / RESULTS).is_file() or (folder / "evaluation.json").is_file():
+        facts = read_results(folder)
+        kind = "unfinished evaluation" if "unfinished" in facts else "results"
     else:
         raise FileNotFoundError(f"No policy, bank, teacher or evaluation at {folder}.")
     return {"kind": kind, "path": str(folder), **facts}

@@ -13,8 +13,11 @@ import numpy as np
 from gar_gym import sb3, storage
 from gar_gym.cli import loading
 from gar_gym.cli.arguments import Finetune
+from gar_gym.jobs import Job
 from gar_gym.policy import GARPolicy
 from gar_gym.progress import progress_bar
+from gar_gym.rollouts.witness import check_witness, record_witness
+from gar_wrappers.identity import differences
 from gar_wrappers.layout import whole_number
 
 CHECKPOINT_SECONDS = 60
@@ -28,22 +31,24 @@ def finetune(arguments: Finetune) -> dict[str, Any]:
     prior = GARPolicy.from_pretrained(arguments.policy, loading.load_teacher(arguments, [arguments.policy]))
     prior = prior.compile() if arguments.compile else prior
     options = loading.load_options("--env-kwargs", arguments.env_kwargs)
-    chosen = {
-        name: value
-        for name in ("kl_coef", "kl_target", "seed")
-        if (value := getattr(arguments, name)) is not None
-    }
-    settings = {
-        "prior": prior.readouts_digest(),
-        "environment": [arguments.env, options],
-        "student": arguments.student,
-        **chosen,
-    }
+    chosen = {name: getattr(arguments, name) for name in ("kl_coef", "kl_target", "seed")}
+    count, identity = whole_number("num_envs", arguments.num_envs), prior.identity()
+    settings = {"student": arguments.student, "num_envs": count, **chosen}
+    job = Job(
+        out,
+        "training",
+        {"prior": identity["readouts"], "teacher": identity["teacher"], **settings},
+        _migrated,
+    )
     make_env, checkpoint = loading.load_env(arguments.env, options), out / "model.zip"
-    count = whole_number("num_envs", arguments.num_envs)
     with ExitStack() as stack:
         stack.enter_context(storage.sole_writer(out))
-        storage.require_resumable(out, "training", settings)
+        earlier = job.resume() or {}
+        changes = differences(
+            earlier, {"environment": [arguments.env, options]}
+        )  # all that format 1 knew of it
+        if changes := changes or check_witness(earlier.get("witness"), prior, make_env).changes:
+            job.refuse(changes)
         env = stack.enter_context(
             closing(sb3.make_vec_env(make_env, count, chunks=prior, parallel=arguments.parallel))
         )
@@ -53,7 +58,8 @@ def finetune(arguments: Finetune) -> dict[str, Any]:
         else:
             kind = "MultiInputPolicy" if arguments.student else "ReadoutPolicy"
             model = sb3.PriorPPO(kind, env, prior=prior, **chosen)
-        storage.start_or_resume(out, "training", settings)
+        if "witness" not in earlier:
+            job.write(witness=record_witness(prior, make_env, arguments.seed))
         model.set_logger(stack.enter_context(closing(configure(str(out / "tensorboard"), ["tensorboard"]))))
         last = _train(model, steps, checkpoint, arguments.env)
         written = {"model": str(checkpoint)}
@@ -62,6 +68,11 @@ def finetune(arguments: Finetune) -> dict[str, Any]:
             if not folder.exists():
                 model.to_gar().save(folder)
     return {**written, **last}
+
+
+def _migrated(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 left out the options that were not given."""
+    return {"kl_coef": None, "kl_target": None, **manifest}
 
 
 def _train(model: Any, steps: int, checkpoint: Path, environment: str) -> dict[str, Any]:

@@ -49,34 +49,27 @@ def load_teacher(arguments: TeacherOptions, policies: Sequence[str | Path] = ())
     raise ValueError("Give --teacher. Only served policies, and saved ones that name theirs, can do without.")
 
 
-def load_observations(names: Sequence[str], teacher: FlowTeacher) -> tuple[Any, Any]:
-    """The observations, and each one's episode if a ``.npz`` file has an array ``episodes``."""
+def load_observations(names: Sequence[str], teacher: FlowTeacher) -> Any:
     space = teacher.observation_space
     if len(names) != 1:
-        return read_demonstrations(*names, space=space), None
+        return read_demonstrations(*names, space=space)
     path, keys = Path(names[0]), list(space) if isinstance(space, gym.spaces.Dict) else None
     if names_function(names[0]) and not path.exists():
-        return load_function(names[0])(), None
+        return load_function(names[0])()
     if not path.exists():
         raise FileNotFoundError(f"No observations at {path}.")
     if (path / "meta/episode_ends").is_dir() or path.suffix == ".zarr":
-        return read_zarr(path, keys or "state"), None
+        return read_zarr(path, keys or "state")
     if path.is_dir() or path.suffix.lower() in HDF5_SUFFIXES:
-        return read_demonstrations(path, space=space), None
+        return read_demonstrations(path, space=space)
     try:
         loaded = np.load(path, mmap_mode="r")
         if isinstance(loaded, np.ndarray):
-            return loaded, None
+            return loaded
         with loaded:
-            arrays = dict(loaded)
+            return dict(loaded)
     except (BadZipFile, EOFError, ValueError) as error:
         raise ValueError(f"{path} is not a whole .npy or .npz file of plain arrays: {error}") from error
-    episodes = arrays.pop("episodes", None)
-    if keys:
-        return arrays, episodes
-    if len(arrays) != 1 and "observations" not in arrays:
-        raise ValueError(f"{path} needs an array named observations; it has {list(arrays)}.")
-    return arrays.get("observations", next(iter(arrays.values()))), episodes
 
 
 def load_options(flag: str, text: str) -> dict[str, Any]:
@@ -98,8 +91,14 @@ def _make(name: str, options: dict[str, Any]) -> gym.Env:
 
 
 def load_policies(arguments: Evaluate) -> dict[str, Actor]:
-    served = {name: RemotePolicy(name) for name in arguments.policy if name.startswith(("ws://", "wss://"))}
+    served = {
+        name: RemotePolicy(name, timeout=arguments.timeout)
+        for name in arguments.policy
+        if name.startswith(("ws://", "wss://"))
+    }
     if len(served) == len(set(arguments.policy)):
+        if unused := _given_options(arguments):
+            raise ValueError(f"Every policy is served, so these would do nothing here: {', '.join(unused)}.")
         return dict(served)
     teacher = load_teacher(arguments, [name for name in arguments.policy if name not in served])
     return {
@@ -121,6 +120,15 @@ def load_cluster(arguments: OnRay) -> Cluster | None:
     if arguments.workers is not None and not arguments.ray:
         raise ValueError("--workers goes with --ray.")
     return Cluster(arguments.ray, arguments.workers) if arguments.ray else None
+
+
+def _given_options(arguments: Evaluate) -> list[str]:
+    given = {
+        "--teacher-kwargs": load_options("--teacher-kwargs", arguments.teacher_kwargs),
+        "--device": arguments.device,
+        "--compile": arguments.compile,
+    }
+    return [flag for flag, value in given.items() if value]
 
 
 def _split(name: str) -> tuple[str, str | None]:

@@ -9,7 +9,8 @@ from rich import box
 from rich.table import Column, Table
 
 from gar_gym.report import tables as report_tables
-from gar_gym.report.tables import ANALYSES, closed_loop, interval, quartiles
+from gar_gym.report.closed_loop import closed_loop
+from gar_gym.report.tables import ANALYSES, error_quartiles, interval
 
 
 def table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
@@ -35,8 +36,7 @@ def errors(title: str, readouts: Mapping[str, Mapping[str, Any]]) -> Table:
     rows = [
         [
             name,
-            quartiles(row["mean_error"]),
-            quartiles(row["sd_error"]),
+            *(error_quartiles(row, key) for key in ("mean_error", "sd_error")),
             "n/a" if row["tail_ratio"] is None else f"{row['tail_ratio']:.2f}",
         ]
         for name, row in readouts.items()
@@ -57,7 +57,8 @@ def describe(result: Mapping[str, Any]) -> list[Table]:
         elif key == "analyses":
             tables += [shown(each) for name, found in value.items() for each in ANALYSES[name](found)]
         elif key == "held_out" and value:
-            tables.append(errors(f"{value['contexts']} held-out contexts", {result["covariance"]: value}))
+            title = f"{value['contexts']} {value.get('split', 'held-out')} contexts"
+            tables.append(errors(title, {result["covariance"]: value}))
             for name, text in _diagnosis(value).items():
                 facts.add_row(name, text)
         elif key != "optimization":
@@ -67,9 +68,11 @@ def describe(result: Mapping[str, Any]) -> list[Table]:
 
 def _timing(timing: Mapping[str, Any]) -> list[Table]:
     calls, stages = timing["calls"], timing["stages"]
-    forms = {key: ".2f" for key in calls[0] if key not in ("call", "rounds")}
+    forms = {key: ".2f" for key in calls[0] if key not in ("call", "rounds", "busy")}
     rows = [[row["call"], *(interval(row[key], form) for key, form in forms.items())] for row in calls]
-    title = f"Batch {timing['batch']}: medians of {calls[0]['rounds']} rounds, with 95% intervals"
+    kind = "the machine was busy, so the least disturbed" if calls[0]["busy"] else "medians"
+    title = f"Batch {timing['batch']}: {kind} of {calls[0]['rounds']} rounds"
+    title += ", with 95% intervals" * (calls[0]["ms"]["low"] is not None)
     split = [[name, *(f"{ms:.2f}" for ms in each.values())] for name, each in stages.items()]
     return [
         table(title, ["call", "ms", "× as shipped", "× optimised"], rows),

@@ -14,6 +14,7 @@ from PIL import Image
 from gar_gym.datasets.recordings import Cached, Trajectory, reading
 from gar_gym.datasets.video import VideoFrames
 from gar_wrappers import lerobot, robocasa
+from gar_wrappers.contents import file_digest
 from gar_wrappers.extras import import_extra
 
 # Folders that RoboCasa keeps beside each task's human dataset.
@@ -32,6 +33,7 @@ def read_lerobot(root: Path, cached: Cached) -> list[Trajectory]:
 class _Dataset:
     def __init__(self, root: Path, cached: Cached) -> None:
         self.root, self.cached = root, cached
+        self.video_digests: dict[Path, tuple[Any, str]] = {}
         with reading(root / "meta/info.json"):
             self.info = json.loads((root / "meta/info.json").read_bytes())
             self.features, version = self.info["features"], self.info["codebase_version"]
@@ -95,12 +97,21 @@ class _Episode(Trajectory):
             return self._dataset.instructions[self._cell("task_index", frame)]
         column = self._dataset.columns[key]
         if self._is_video(column):
-            start = self._record.get(f"videos/{column}/from_timestamp", 0.0)
-            return self._video(column).at(start + frame / self._dataset.info["fps"])
+            return self._video(column).at(self._seconds(column, frame))
         value = self._cell(column, frame)
         if key in self.images:
             return np.array(Image.open(io.BytesIO(value["bytes"])).convert("RGB"))
         return np.atleast_1d(value)[self._dataset.orders.get(key, slice(None))]
+
+    def stored(self, key: str, frame: int) -> Any:
+        if key not in self.images:
+            return self.read(key, frame)
+        if not self._is_video(column := self._dataset.columns[key]):
+            return np.frombuffer(self._cell(column, frame)["bytes"], np.uint8)
+        path, known = self._path("video_path", f"videos/{column}", column), self._dataset.video_digests
+        if known.get(path, (None,))[0] != (stamp := (path.stat().st_mtime_ns, path.stat().st_size)):
+            known[path] = stamp, file_digest(path)
+        return known[path][1], self._seconds(column, frame)
 
     def actions(self) -> np.ndarray:
         rows = [self._cell(self._dataset.action, frame) for frame in range(self.length)]
@@ -112,6 +123,9 @@ class _Episode(Trajectory):
 
     def _is_video(self, column: str) -> bool:
         return self._dataset.features[column]["dtype"] == "video"
+
+    def _seconds(self, column: str, frame: int) -> float:
+        return self._record.get(f"videos/{column}/from_timestamp", 0.0) + frame / self._dataset.info["fps"]
 
     def _video(self, column: str) -> VideoFrames:
         return self._cached(

@@ -68,6 +68,10 @@ class Trajectory(ABC):
     def actions(self) -> Float[np.ndarray, "length dim"]:
         """In the environment's order."""
 
+    def stored(self, key: str, frame: int) -> Any:
+        """What that part is stored as, or a hash of it, where that is quicker to get than the part."""
+        return self.read(key, frame)
+
     def open_images(self) -> None:  # noqa: B027
         """Raise now, without decoding, if a file of images is missing or cut short."""
 
@@ -113,6 +117,17 @@ class Recordings:
             trajectory.open_images()
         parts = _Frame(trajectory, frame, self._sizes)
         return [trajectory.length, *(parts[key] for key in parts if key not in trajectory.images)]
+
+    def stored(self, row: int, space: Any) -> list[Any]:
+        """Every part of a frame that ``space`` reads, images included, short of decoding them."""
+        trajectory, frame = self._locate(row)
+        keys = [
+            key
+            for key in trajectory.keys
+            if (key == "state" if self._bare else key in getattr(space, "spaces", ()))
+        ]
+        with reading(f"Frame {frame} of {trajectory.name}"):
+            return [trajectory.stored(key, frame) for key in keys]
 
     def load(self, keys: Sequence[str] | None = None) -> Demonstrations:
         """Read these parts (by default all) into memory, to train a teacher on."""

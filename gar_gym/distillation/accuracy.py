@@ -15,6 +15,10 @@ from gar_gym.distillation.contexts import Split
 from gar_gym.readouts import Readouts
 
 _LEVELS = (50, 90, 99)
+# With fewer, quartiles say nothing.
+FEWEST_CONTEXTS = 8
+# What float32 may take from the mean log density of a policy's own chunks, in nats.
+_MOST_LOST = 0.01
 # With fewer independent draws, a Gaussian too would often look hollow.
 _MIN_DRAWS = 12
 # With fewer, the largest estimates of variance are mostly luck.
@@ -72,6 +76,19 @@ def hollow(samples: Float[Tensor, "contexts samples d"]) -> Bool[Tensor, " conte
 
 
 @torch.no_grad()
+def needs_float64(readouts: Readouts, banks: Sequence[Bank]) -> bool:
+    """Whether rounding a chunk to float32 would move its density: the noise is fine, and the actions are large."""
+    coordinates, generator, lost = readouts.coordinates, torch.Generator().manual_seed(0), []
+    for shard in (shard for bank in banks for shard in bank.shards(Split.TUNING)):
+        gaussian, scale = readouts(shard.features, shard.one_step)[0], coordinates.motion(shard.scale)
+        offset = coordinates.motion(shard.offset.expand_as(shard.one_step))
+        noise = torch.randn(gaussian.loc.shape, generator=generator, dtype=torch.float32)
+        chunk = torch.addcmul(offset, scale, gaussian.loc + gaussian.color(noise))
+        lost.append(0.5 * (gaussian.whiten((chunk - offset) / scale - gaussian.loc) - noise).square().sum(1))
+    return not torch.cat(lost).mean() <= _MOST_LOST
+
+
+@torch.no_grad()
 def held_out_summary(readouts: Readouts, banks: Sequence[Bank]) -> dict[str, Any] | None:
     """``moment_errors`` on the banks' evaluation contexts, in teacher units; None if there is no motion.
 
@@ -81,14 +98,14 @@ def held_out_summary(readouts: Readouts, banks: Sequence[Bank]) -> dict[str, Any
     if not readouts.coordinates.size:
         return None
     split = Split.EVALUATION if any(bank.counts[Split.EVALUATION] for bank in banks) else Split.TUNING
-    edges = torch.special.ndtri(0.5 + torch.tensor(_LEVELS) / 200)
+    edges = torch.special.ndtri(0.5 + torch.tensor(_LEVELS, dtype=torch.float32) / 200)
     moments, coverage, floors, places = [], [], [], []
     for number, bank in enumerate(banks):
         draws = bank.samples[split] // (2 if bank.noise_scheme == "antithetic" else 1)
         for shard in bank.shards(split):
             gaussian, _ = readouts(shard.features, shard.one_step)
             samples = readouts.coordinates.motion(shard.samples)
-            variance, mean = torch.var_mean(samples, dim=1, correction=0)
+            variance, mean = torch.var_mean(samples.to(gaussian.loc), dim=1, correction=0)
             moments.append((gaussian.loc, gaussian.variance(), mean, variance))
             scores = ((samples - gaussian.loc[:, None]) / gaussian.variance().sqrt()[:, None]).abs()
             coverage.append(torch.stack([(scores < edge).float().mean((1, 2)) for edge in edges], dim=1))
@@ -99,6 +116,8 @@ def held_out_summary(readouts: Readouts, banks: Sequence[Bank]) -> dict[str, Any
     errors, floor = moment_errors(*map(torch.cat, zip(*moments, strict=True))), torch.cat(floors).nanmedian()
     return {
         **errors,
+        **({} if errors["contexts"] >= FEWEST_CONTEXTS else {"mean_error": None, "sd_error": None}),
+        **({} if split is Split.EVALUATION else {"split": "tuning"}),
         "tail_ratio": errors["tail_ratio"] if draws >= _MIN_DRAWS_FOR_TAIL else None,
         "sd_error_floor": float(floor) if floor.isfinite() else None,
         "coverage": dict(zip(map(str, _LEVELS), (100 * torch.cat(coverage).mean(0)).tolist(), strict=True)),

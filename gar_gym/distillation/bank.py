@@ -13,6 +13,8 @@ from torch import Tensor
 
 from gar_gym import storage
 from gar_gym.distillation.contexts import Split
+from gar_gym.jobs import Job
+from gar_gym.teachers.format_1 import migrated
 from gar_wrappers import ActionLayout
 from gar_wrappers.layout import whole_number
 
@@ -48,6 +50,10 @@ def shard_path(folder: Path, split: Split, first: int) -> Path:
     return folder / f"{split.name.lower()}-{first:07d}.safetensors"
 
 
+def bank_job(folder: Path, identity: Mapping[str, Any]) -> Job:
+    return Job(folder, "bank", identity, lambda earlier: {**earlier, "teacher": migrated(earlier["teacher"])})
+
+
 class Bank:
     """A folder that ``collect`` wrote. For each split, ``counts`` contexts have ``samples`` each."""
 
@@ -55,7 +61,7 @@ class Bank:
         self.folder = Path(folder)
         self.manifest = manifest = storage.read_manifest(self.folder, "bank")
         with storage.reading(self.folder / "bank.json"):
-            self.teacher: dict[str, Any] = manifest["teacher"]
+            self.teacher: dict[str, Any] = migrated(manifest["teacher"])
             self.layout = ActionLayout.from_dict(self.teacher["layout"])
             self.noise_scheme: str = manifest["noise_scheme"]
             self.probe_time = float(manifest["probe_time"])

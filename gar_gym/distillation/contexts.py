@@ -33,19 +33,18 @@ def shortest_for(count: int) -> int:
 
 
 def select_contexts(
-    size: int,
-    episodes: Int[np.ndarray, " size"] | None,
+    episodes: Int[np.ndarray, " size"],
     limits: Mapping[Split, int],
     margins: bool,
     rng: np.random.Generator,
 ) -> dict[Split, Int[np.ndarray, " chosen"]]:
     """Each split's rows, in order. With ``margins``, the paper's rule keeps them off an episode's ends.
 
-    A twelfth of the episodes go to tuning and a twelfth to evaluation. Without episodes, rows do.
+    A twelfth of the episodes go to tuning and a twelfth to evaluation.
     """
-    groups = rows_by_episode(np.arange(size) if episodes is None else episodes)
+    groups = rows_by_episode(episodes)
     if len(groups) < 2:
-        unit = "contexts" if episodes is None else "episodes"
+        unit = "contexts" if len(episodes) < 2 else "episodes"
         raise ValueError(f"Distillation needs at least 2 {unit}, one to fit on and one to tune on; got 1.")
     held_out, order = max(len(groups) // 12, 1), rng.permutation(len(groups))
     tuning, evaluation, fitting = np.split(order, [held_out, min(2 * held_out, len(groups) - 1)])

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 
 from gar_gym.distillation import paper, residual
-from gar_gym.distillation.accuracy import held_out_summary
+from gar_gym.distillation.accuracy import held_out_summary, needs_float64
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.contexts import Split
+from gar_gym.distillation.plausibility import require_plausible_fit
 from gar_gym.distillation.recipes import MAX_FULL_COORDINATES, Recipe, resolve
 from gar_gym.distillation.targets import Targets, find_coordinates, gather
 from gar_gym.distributions import Gaussian
+from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts import Readouts
-from gar_gym.teachers.fingerprint import differences
+from gar_wrappers.identity import differences
 from gar_wrappers.layout import whole_number
 from gar_wrappers.names import require_known
 
@@ -40,7 +42,7 @@ def fit(
     """Fit readouts to a bank, or to several of one teacher. The result is on the CPU.
 
     ``GARPolicy(teacher, readouts)`` acts with them, and ``readouts.save`` writes a policy. ``covariance``
-    overrides the recipe's, and ``samples`` how many the paper's recipe uses at each context.
+    overrides the recipe's, and ``samples`` how many are used at each context.
     """
     given = [bank] if isinstance(bank, Bank | str | Path) else bank
     banks = [each if isinstance(each, Bank) else Bank(each) for each in given]
@@ -50,20 +52,27 @@ def fit(
     if recipe.loss != "original" and (recipe.network, recipe.covariance) != ("paper", "diagonal"):
         raise ValueError(f"The loss {recipe.loss!r} is for the paper recipe's diagonal covariance only.")
     noise = _require_suitable(banks, recipe)
+    if samples and recipe.network != "paper":
+        banks = [
+            each.subset(each.counts[Split.FITTING], min(samples // 2 * 2, each.samples[Split.FITTING]))
+            for each in banks
+        ]
     method, coordinates = _METHODS[recipe.network], find_coordinates(banks)
     targets = gather(banks, partial(method.summarize, coordinates=coordinates, recipe=recipe), device)
-    with torch.random.fork_rng(devices=[targets.features.device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(_PAPER_SEED + seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[targets.features.device.index].manual_seed(_PAPER_SEED + seed)
-        architecture = recipe.network, targets.features.shape[-1], recipe.covariance, banks[0].probe_time
+    architecture = recipe.network, targets.features.shape[-1], recipe.covariance, banks[0].probe_time
+    with PrivateGenerator(_PAPER_SEED + seed) as generator:
         readouts = Readouts(coordinates, noise, banks[0].teacher, *architecture).to(device)
-        _standardize(readouts, targets)
-        report = method.train(readouts.network, coordinates, targets, recipe, _PAPER_SEED + seed, progress)
-    readouts.average_factor = _average_factor(readouts, targets)
+    _standardize(readouts, targets)
+    report = method.train(
+        readouts.network, coordinates, targets, recipe, _PAPER_SEED + seed, generator, progress
+    )
+    factor = _average_factor(readouts, targets)
     readouts.requires_grad_(False).cpu()
+    require_plausible_fit(readouts, banks)
+    if needs_float64(readouts, banks):
+        readouts.double()
     readouts.origin = banks[0].manifest.get("origin")
-    readouts.summary = {
+    summary = {
         "recipe": recipe.name,
         "seed": seed,
         "fitting_contexts": len(targets.fitting),
@@ -71,6 +80,7 @@ def fit(
         "held_out": held_out_summary(readouts, banks),
         "optimization": report,
     }
+    readouts.record_fit(summary, factor)
     return readouts
 
 

@@ -16,6 +16,7 @@ from gar_gym.distillation.regression import fit_affine
 from gar_gym.distillation.targets import Targets
 from gar_gym.distributions import Coordinates
 from gar_gym.distributions.commands import log_phi
+from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts.paper import PaperNetwork
 
 SHRINKAGE = 0.05
@@ -84,6 +85,7 @@ def train(
     targets: Targets,
     recipe: Recipe,
     seed: int,
+    generator: PrivateGenerator,
     progress: bool,
 ) -> dict[str, Any]:
     """Fit ``network`` to the columns of ``summarize`` and standardised features, and report."""

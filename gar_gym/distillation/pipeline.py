@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from gar_gym.distillation.bank import Bank
+from gar_gym.acting import Policy
+from gar_gym.distillation.bank import Bank, bank_job
 from gar_gym.distillation.collection import collect
+from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.fitting import fit
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.selections import Selection, require_one_choice
 from gar_gym.distillation.visits import Visits
+from gar_gym.jobs import OtherJobError
 from gar_gym.policy import GARPolicy, TeacherPolicy
-from gar_gym.rollouts.loop import require_factory
+from gar_gym.rollouts.witness import check_witness
 from gar_gym.storage import require_vacant
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
+from gar_wrappers import chunk_env
 from gar_wrappers.layout import whole_number
 from gar_wrappers.recorder import MakeEnv
+from gar_wrappers.stepping import require_factory
 
 # The share of the sample budget for the first contexts, when rounds follow.
 _FIRST_SHARE = 0.35
@@ -66,6 +72,9 @@ def distill(
     seed = whole_number("seed", seed, minimum=0)
     if observations is None and env is None:
         raise ValueError("There are no contexts: pass observations, env=make_env, or both.")
+    if observations is None and (episodes is not None or selection is not None):
+        raise ValueError("episodes and selection describe observations, and there are none.")
+    extent = None
     if env is None:
         require_one_choice(selection, contexts)
     else:
@@ -76,9 +85,11 @@ def distill(
             )
         if bank is not None:
             require_vacant(Path(bank), ours="round-*")
-        TeacherPolicy(teacher).wrap(env()).close()  # a wrong environment fails before any sampling
+        with closing(chunk_env(env(), teacher.layout, teacher.history)) as probe:  # a wrong one fails early
+            bounds: Any = probe.action_space
+            extent = bounds.high[0].astype(float) - bounds.low[0] if bounds.is_bounded() else None
     with TemporaryDirectory(prefix="gar-") as scratch:
-        run = _Run(teacher, recipe, seed, Path(bank or scratch), batch_size, progress)
+        run = _Run(teacher, recipe, seed, Path(bank or scratch), batch_size, progress, extent)
         given = {"observations": observations, "episodes": episodes, "selection": selection}
         if env is None:
             run.add(recipe, seed, run.folder, **given)
@@ -95,13 +106,26 @@ class _Run:
     folder: Path
     batch_size: int | None
     progress: bool
+    action_extent: np.ndarray | None
     banks: list[Bank] = field(default_factory=list)
     teacher_samples: int = 0
 
     def add(self, recipe: Recipe, seed: int, folder: Path, **contexts: Any) -> None:
         options: dict[str, Any] = {"seed": seed, "batch_size": self.batch_size, "progress": self.progress}
-        self.banks.append(collect(self.teacher, out=folder, recipe=recipe, **contexts, **options))
-        self.teacher_samples += self.banks[-1].teacher_samples
+        self.keep(
+            collect(
+                self.teacher,
+                out=folder,
+                recipe=recipe,
+                action_extent=self.action_extent,
+                **contexts,
+                **options,
+            )
+        )
+
+    def keep(self, bank: Bank) -> None:
+        self.banks.append(bank)
+        self.teacher_samples += bank.teacher_samples
 
     def student(self, recipe: Recipe) -> GARPolicy:
         readouts = fit(
@@ -112,7 +136,7 @@ class _Run:
 
     def rounds(self, given: dict[str, Any], env: MakeEnv, num_envs: int) -> None:
         """Round 0 takes the given observations, or the teacher's states. The rest take the student's."""
-        recipe, contexts = self.recipe, max(self.recipe.contexts // self.recipe.rounds, 1)
+        recipe = self.recipe
         brief = replace(recipe, schedule=replace(recipe.schedule, max_updates=_UPDATES_BETWEEN_ROUNDS))
         for number in range(recipe.rounds + 1):
             folder = self.folder / f"round-{number}"
@@ -122,11 +146,46 @@ class _Run:
             policy = self.student(brief) if number else TeacherPolicy(self.teacher)
             # Not the seed itself: users evaluate with that, on starts that must be new.
             seed = int(np.random.SeedSequence([self.seed, number + 1]).generate_state(1)[0])
-            with TemporaryDirectory(prefix="gar-") as spool:
-                visits = Visits(policy, env, contexts, Path(spool), seed, num_envs, self.progress)
-                self.teacher_samples += 0 if number else visits.decisions
-                share = self._within_budget(number, contexts)
-                self.add(share, seed, folder, observations=visits.observations, episodes=visits.episodes)
+            self._visit(number, policy, env, seed, num_envs, folder)
+
+    def _visit(
+        self, number: int, policy: Policy, env: MakeEnv, seed: int, num_envs: int, folder: Path
+    ) -> None:
+        """The states are not kept. A resumed round visits them again, and ``collect`` sees that they are the same."""
+        contexts = max(self.recipe.contexts // self.recipe.rounds, 1)
+        contexts = min(contexts, self._within_budget(number, contexts).context_limits[Split.FITTING])
+        job = bank_job(
+            folder, {"teacher": policy.identity()["teacher"], "recipe": asdict(self.recipe), "seed": seed}
+        )
+        changes: list[str] = []
+        if earlier := job.resume():
+            changes, repeats, _ = check_witness(earlier.get("witness"), policy, env)
+            if not repeats:  # no second visit could show whether they are the same states
+                if changes:
+                    job.refuse(changes)
+                if not Bank(folder).missing_shards():
+                    self.teacher_samples += earlier["decisions"]
+                    return self.keep(Bank(folder))
+                for path in (*folder.glob("*-*.safetensors"), folder / "bank.json"):
+                    path.unlink()
+        with TemporaryDirectory(prefix="gar-") as spool:
+            visits = Visits(policy, env, contexts, Path(spool), seed, num_envs, self.progress)
+            self.teacher_samples += (decisions := 0 if number else visits.decisions)
+            notes = {"recipe": asdict(self.recipe), "witness": visits.witness, "decisions": decisions}
+            share = self._within_budget(number, contexts)
+            try:
+                self.add(
+                    share,
+                    seed,
+                    folder,
+                    observations=visits.observations,
+                    episodes=visits.episodes,
+                    notes=notes,
+                )
+            except OtherJobError:
+                job.refuse(
+                    changes or ["the states that were visited (by the environment, the policy or num_envs)"]
+                )
 
     def _within_budget(self, number: int, contexts: int) -> Recipe:
         share = 1 / (self.recipe.rounds + 1 - number) if number else _FIRST_SHARE

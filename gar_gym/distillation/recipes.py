@@ -11,6 +11,7 @@ from gar_gym.readouts.readouts import NETWORKS
 from gar_wrappers.layout import ActionLayout, whole_number
 
 MAX_FULL_COORDINATES = 384
+_FEWEST_HELD_OUT, _MOST_EVALUATION = 30, 300
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Recipe:
 
     Attributes:
         network: ``"paper"`` or ``"residual"``. It also decides how contexts and noise are drawn.
-        contexts: The most fitting contexts. Tuning and evaluation contexts come on top.
+        contexts: The most fitting contexts, if ``budget`` can pay for them. Tuning and evaluation contexts come on top.
         samples: Teacher chunks at a context. There are fewer where ``budget`` calls for that.
         budget: The most teacher chunks in all, if there is a limit.
         probe_time: How far along the flow the one pass is made, rounded to one of the teacher's steps.
@@ -57,13 +58,16 @@ class Recipe:
     @property
     def context_limits(self) -> dict[Split, int]:
         """The most contexts of each split."""
-        # Evaluation contexts take the full number of samples, so under a budget there are few.
-        tuning, evaluation = self.contexts // 10, self.contexts // (80 if self.budget else 10)
-        return {
-            Split.FITTING: self.contexts,
-            Split.TUNING: max(tuning, 1),
-            Split.EVALUATION: max(evaluation, 1),
-        }
+        if not self.budget:
+            held_out = max(self.contexts // 10, _FEWEST_HELD_OUT)
+            return {Split.FITTING: self.contexts, Split.TUNING: held_out, Split.EVALUATION: held_out}
+        # Evaluation contexts take the full number of samples, so there are few. Each of the others takes a pair.
+        wanted = min(max(self.contexts // 80, _FEWEST_HELD_OUT), _MOST_EVALUATION)
+        evaluation = max(min(wanted, self.budget // (4 * self.samples)), 1)
+        pairs = (self.budget - evaluation * self.samples) // 2
+        tuning = max(min(max(self.contexts // 10, _FEWEST_HELD_OUT), pairs // 11), 1)
+        fitting = max(min(self.contexts, pairs - tuning), 1)
+        return {Split.FITTING: fitting, Split.TUNING: tuning, Split.EVALUATION: evaluation}
 
     def samples_for(self, counts: dict[Split, int]) -> dict[Split, int]:
         """How many samples the contexts of each split get, given how many contexts there are."""
@@ -71,9 +75,12 @@ class Recipe:
         full = learning = self.samples // step * step
         if self.budget:
             spare = self.budget - full * counts[Split.EVALUATION]
-            learning = min(
-                full, max(spare // (counts[Split.FITTING] + counts[Split.TUNING]) // step * step, 2)
-            )
+            learning = min(full, spare // (counts[Split.FITTING] + counts[Split.TUNING]) // step * step)
+            if learning < 2:
+                raise ValueError(
+                    f"{sum(counts.values()):,} contexts need more than the budget of {self.budget:,} teacher "
+                    "samples. Raise samples=, which raises the budget with it, or the recipe's budget."
+                )
         return {Split.FITTING: learning, Split.TUNING: learning, Split.EVALUATION: full}
 
     def require_tractable(self, layout: ActionLayout) -> None:

@@ -19,6 +19,7 @@ from gar_gym.distillation.recipes import Recipe
 from gar_gym.distillation.regression import fit_affine
 from gar_gym.distillation.targets import Targets
 from gar_gym.distributions import Coordinates
+from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts.residual import ResidualNetwork
 
 SD_WEIGHT = 16.0
@@ -156,6 +157,7 @@ def train(
     targets: Targets,
     recipe: Recipe,
     seed: int,
+    generator: PrivateGenerator,
     progress: bool,
 ) -> dict[str, Any]:
     """Fit ``network`` to the columns of ``summarize``, and report."""
@@ -165,7 +167,8 @@ def train(
     fit_affine(
         network.affine, targets.features, residual, targets.fitting, ~coordinates.constant, targets.tuning
     )
-    loss = _Loss(network, coordinates, targets)
+    with generator:  # the principal components are found from random directions
+        loss = _Loss(network, coordinates, targets)
     is_fitting = loss.context < len(targets.fitting)
     fitting, tuning = is_fitting.nonzero()[:, 0], (~is_fitting).nonzero()[:, 0]
     report = optimize(network.mlp, loss, fitting, tuning, recipe.schedule, seed, "Fitting readouts", progress)

@@ -5,22 +5,23 @@ from __future__ import annotations
 import hashlib
 import mmap
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from gar_gym.datasets import Recordings
+from gar_gym.distillation.episodes import EPISODE_KEYS, blocks, recorded_episodes
 from gar_gym.progress import progress_bar
-from gar_gym.teachers import FlowTeacher
-from gar_gym.teachers.observations import Batch, join
+from gar_gym.teachers import Demonstrations, FlowTeacher
+from gar_gym.teachers.observations import Batch, batch_size, join
 from gar_wrappers.history import stack_frames
 from gar_wrappers.nests import leaves, map_leaves
 
 CONTEXTS_IN_MEMORY = 64
-_READERS = 4
+_READERS, _NUMBERS_A_PART = 4, 64
 
 
 class Source:
@@ -38,9 +39,12 @@ class Source:
         ):
             teacher.reader.read(observations)  # refuses env.reset()'s (obs, info)
         if isinstance(observations, Mapping):
-            self._observations = _used_keys(teacher.observation_space, observations)
+            self._observations = _used_keys(teacher.observation_space, _unpacked(teacher, observations))
         self.size = self._count()
-        if episodes is None:
+        if episodes is None and isinstance(observations, Mapping):
+            unread = [key for key in EPISODE_KEYS if key in observations and not _reads(teacher, key)]
+            episodes = recorded_episodes({key: observations[key] for key in unread}, self.size)
+        elif episodes is None:
             episodes = getattr(observations, "episode_ids", None)
         self.episodes: Int[np.ndarray, " rows"] | None = None if episodes is None else self._codes(episodes)
         self._previous = self._previous_rows() if self._needs_stacking() else None
@@ -60,22 +64,43 @@ class Source:
                 raise kind(f"Row {row} of the observations: {error}") from error
         return join(contexts)
 
-    def digest(self, rows: Int[np.ndarray, " rows"], progress: bool) -> str:
-        """Read each context once, so that a bad one fails early, and hash them.
+    def groups(self) -> Int[np.ndarray, " rows"]:
+        """Each row's episode; or without those, its block. Rows of one group are held out together."""
+        return blocks(self.size, self._vectors) if self.episodes is None else self.episodes
 
-        Videos are too slow to decode for that alone, so they are only opened.
-        """
-        hasher, given = hashlib.sha256(rows.astype(np.int64).tobytes()), self._observations
+    def identity(self, rows: Int[np.ndarray, " rows"], progress: bool) -> dict[str, str]:
+        """Read each context once, so that a bad one fails early, and hash them."""
+        given = self._observations
+        contexts, frames = hashlib.sha256(rows.astype(np.int64).tobytes()), hashlib.sha256()
         with progress_bar("Checking observations", len(rows), progress) as advance:
             for group in groups_of(rows, CONTEXTS_IN_MEMORY):
-                if isinstance(given, Recordings):
-                    parts: Any = (part for row in group.tolist() for part in given.sketch(row))
+                if isinstance(given, Recordings):  # videos are too slow to decode for this alone
+                    _hash(contexts, (part for row in group.tolist() for part in given.sketch(row)))
+                    stacked = (each for row in group.tolist() for each in self._frames(row))
+                    _hash(
+                        frames,
+                        (
+                            part
+                            for row in stacked
+                            for part in given.stored(row, self._teacher.observation_space)
+                        ),
+                    )
                 else:
-                    parts = leaves(self.read(group))
-                for part in parts:
-                    hasher.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+                    _hash(contexts, leaves(self.read(group)))
                 advance(len(group))
-        return hasher.hexdigest()
+        _hash(labels := hashlib.sha256(), [] if self.episodes is None else [self.episodes[rows]])
+        found = {"observations": contexts.hexdigest(), "episodes": labels.hexdigest()}
+        return found | (
+            {"observations' images and history": frames.hexdigest()} if isinstance(given, Recordings) else {}
+        )
+
+    def action_extent(self) -> Float[np.ndarray, " dim"] | None:
+        """How far each channel ranges in the demonstrations, if the observations come with any."""
+        given = self._observations
+        if isinstance(given, Recordings):
+            few = np.unique(np.linspace(0, len(given.trajectories) - 1, 20).astype(int))
+            return np.ptp(np.concatenate([given.actions(episode) for episode in few]), axis=0)
+        return np.ptp(given.actions, axis=0) if isinstance(given, Demonstrations) else None
 
     def prefetched(self, groups: Sequence[Int[np.ndarray, " rows"]]) -> Iterator[Batch]:
         """``read`` each group. Recordings are decoded in other threads, while the caller works."""
@@ -90,14 +115,31 @@ class Source:
                 yield batch
 
     def _context(self, row: int) -> Any:
-        history = self._teacher.history
-        if self._previous is None or history is None:
+        if self._previous is None:
             return self._item(row)
-        back = [row]
+        frames = [self._teacher.frame_reader.read_one(self._item(each)) for each in self._frames(row)]
+        return stack_frames([map_leaves(lambda part: part[0], frame) for frame in frames])
+
+    def _frames(self, row: int) -> list[int]:
+        """The rows that make up a context, oldest first."""
+        history, back = self._teacher.history, [row]
+        if self._previous is None or history is None:
+            return back
         for _ in range(history.lags[0]):
             back.append(int(self._previous[back[-1]]))
-        frames = [self._teacher.frame_reader.read_one(self._item(back[lag])) for lag in history.lags]
-        return stack_frames([map_leaves(lambda part: part[0], frame) for frame in frames])
+        return [back[lag] for lag in history.lags]
+
+    def _vectors(self, rows: Int[np.ndarray, " rows"]) -> Float[np.ndarray, "rows size"]:
+        """At most a few dozen numbers of each part, so that pictures cost little memory."""
+
+        def numbers(batch: Batch) -> np.ndarray:
+            flat = [part.reshape(len(part), -1) for part in leaves(batch) if isinstance(part, np.ndarray)]
+            few = [part[:, :: part.shape[1] // _NUMBERS_A_PART + 1] for part in flat]
+            return np.hstack([np.empty((batch_size(batch), 0)), *few])
+
+        return np.concatenate(
+            [numbers(self.read(group)) for group in groups_of(rows, CONTEXTS_IN_MEMORY // 4)]
+        )
 
     def _item(self, row: int) -> Any:
         item = map_leaves(lambda part: part if isinstance(part, str) else part[row], self._observations)
@@ -170,6 +212,27 @@ def rows_by_episode(episodes: Int[np.ndarray, " rows"]) -> list[Int[np.ndarray, 
     """Each episode's rows, in order."""
     order = np.argsort(episodes, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(episodes[order])) + 1)
+
+
+def _hash(hasher: Any, parts: Iterable[Any]) -> None:
+    for part in parts:
+        hasher.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
+
+
+def _reads(teacher: FlowTeacher, key: str) -> bool:
+    return isinstance(space := teacher.observation_space, Mapping) and key in space.keys()  # noqa: SIM118
+
+
+def _unpacked(teacher: FlowTeacher, arrays: Mapping[str, Any]) -> Any:
+    """For a teacher that takes one array: that array, from among a file's."""
+    if isinstance(teacher.observation_space, Mapping):
+        return arrays
+    names = [name for name in arrays if name not in (*EPISODE_KEYS, "action", "actions")]
+    if len(names) != 1 and "observations" not in names:
+        raise ValueError(
+            f"The teacher takes one array, so one must be named observations; there are {list(arrays)}."
+        )
+    return arrays["observations" if "observations" in names else names[0]]
 
 
 def _used_keys(space: Any, observations: Any) -> Any:

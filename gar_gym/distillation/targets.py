@@ -13,6 +13,7 @@ from torch import Tensor
 from gar_gym.distillation.bank import Bank, Shard
 from gar_gym.distillation.contexts import Split
 from gar_gym.distributions import Coordinates
+from gar_gym.teachers.thresholds import require_clear_thresholds
 
 
 @dataclass
@@ -29,10 +30,13 @@ class Targets:
 def find_coordinates(banks: Sequence[Bank]) -> Coordinates:
     """A coordinate is constant if its scale is zero, or if it never varies beyond float32 rounding."""
     layout = banks[0].layout
-    low, high = torch.full(layout.shape, torch.inf), torch.full(layout.shape, -torch.inf)
+    low, high = (torch.full(layout.shape, end, dtype=torch.float32) for end in (torch.inf, -torch.inf))
+    firsts = []
     for bank in banks:
         for shard in bank.shards():
             low, high = low.minimum(shard.samples.amin((0, 1))), high.maximum(shard.samples.amax((0, 1)))
+            firsts.append((shard.offset + shard.scale * shard.samples[:, 0])[:, 0])
+    require_clear_thresholds(layout, torch.cat(firsts).numpy(), "The teacher's outputs")
     middle = (low + high) / 2
     return Coordinates(layout, (high - low <= 4e-6 + 1e-6 * middle.abs()) | (shard.scale == 0), middle)
 

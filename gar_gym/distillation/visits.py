@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ import numpy as np
 from gar_gym.acting import Policy
 from gar_gym.distillation.sources import Source
 from gar_gym.progress import progress_bar
-from gar_gym.rollouts import rollout
+from gar_gym.rollouts.loop import run_queues, shared_queues
+from gar_gym.rollouts.witness import EPISODES, witness_of
 from gar_wrappers.nests import map_leaves
-from gar_wrappers.recorder import MakeEnv
+from gar_wrappers.recorder import Episode, MakeEnv, Recording
 
 # Neighbouring steps are nearly the same context, so simulator time buys more as further episodes.
 STEPS_PER_CONTEXT = 2
@@ -21,7 +23,10 @@ _MIN_EPISODES = 12
 
 
 class Visits:
-    """``observations`` ``[contexts, ...]`` are memory-mapped from ``folder``; ``episodes`` labels each."""
+    """``observations`` ``[contexts, ...]`` are memory-mapped from ``folder``; ``episodes`` labels each.
+
+    An episode in which the simulator crashes is left out. ``witness`` knows the environment again.
+    """
 
     def __init__(
         self,
@@ -34,15 +39,25 @@ class Visits:
         progress: bool,
     ) -> None:
         self.episodes: list[int] = []
-        self.decisions = 0
+        self.decisions, witnesses, outcomes = 0, list[Episode](), [0, 0]
         teacher, paths = policy.teacher, (folder / f"{number}.bin" for number in count())
         columns = map_leaves(lambda _: _Column(next(paths)), teacher.observation_space)
         # Started episodes run to their end: cutting them off would lose the long ones, the failures.
         indices = takewhile(lambda index: index < _MIN_EPISODES or len(self.episodes) < contexts, count())
         with progress_bar("Visiting states", contexts, progress) as advance:
             # Never a benchmark's official starts, on which the student will be judged.
-            options: dict[str, Any] = {"num_envs": num_envs, "record": True, "official_starts": False}
-            for episode in rollout(policy, make_env, indices, seed=seed, **options):
+            recording = Recording(
+                steps=True, official_starts=False, report_crashes=True, traces=True, contents=True
+            )
+            for episode in run_queues(
+                policy, {None: make_env}, shared_queues(indices, num_envs), recording, seed
+            ):
+                outcomes[bool(episode.crash)] += 1
+                if episode.crash:
+                    if outcomes[True] >= _MIN_EPISODES + outcomes[False]:
+                        raise ValueError(f"The simulator crashes in most episodes. The last: {episode.crash}")
+                    continue
+                witnesses += [replace(episode, observations=None)] * (len(witnesses) < EPISODES)
                 source = Source(teacher, episode.observations, np.zeros(episode.steps, dtype=int))
                 rows = np.arange(
                     episode.index % min(STEPS_PER_CONTEXT, episode.steps), episode.steps, STEPS_PER_CONTEXT
@@ -51,6 +66,7 @@ class Visits:
                 self.episodes += [episode.index] * len(rows)
                 self.decisions += -(-episode.steps // teacher.layout.execute)
                 advance(len(rows))
+        self.witness = witness_of(witnesses, policy, seed)
         self.observations = map_leaves(_Column.whole, columns)
 
 

@@ -61,7 +61,7 @@ class ChunkDistribution(Distribution):
         """The chunk that this standard normal noise stands for. With ``mean_only``, only commands vary."""
         coordinates, motion = self.coordinates, self.gaussian.loc
         if not mean_only:
-            motion = motion + self.gaussian.color(coordinates.motion(noise))
+            motion = motion + self.gaussian.color(coordinates.motion(noise.to(motion.dtype)))
         chunk = self._decode(motion)
         if not coordinates.layout.commands:
             return chunk

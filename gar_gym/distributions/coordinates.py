@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import torch
 from jaxtyping import Bool, Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 
-from gar_gym.modules import LeanModule
 from gar_wrappers import ActionLayout
 
 
-class Coordinates(LeanModule):
+class Coordinates(nn.Module):
     """Splits a chunk ``[execute, dim]`` into its parts, and puts them back.
 
     *Motion* is the ``d`` coordinates that are neither commands nor constant, in row-major order.
@@ -38,11 +37,11 @@ class Coordinates(LeanModule):
         continuous = torch.ones(layout.shape, dtype=torch.bool).index_fill(1, command_index, False)
         constant = continuous & (False if constant is None else constant)
         self.register_buffer("constant", constant)
-        self.register_buffer("values", torch.where(constant, 0.0 if values is None else values, 0.0))
+        self.register_buffer("values", torch.where(constant, 0.0 if values is None else values, 0.0).float())
         derived = {"free": continuous & ~constant, "command_index": command_index}
         derived["free_index"] = derived["free"].flatten().nonzero()[:, 0]
         for name in ("threshold", "off", "on"):
-            derived[name] = torch.tensor([getattr(command, name) for command in layout.commands])
+            derived[name] = torch.tensor([getattr(command, name) for command in layout.commands]).float()
         for name, tensor in derived.items():
             self.register_buffer(name, tensor, persistent=False)
         self.size = len(self.free_index)

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from gar_gym import storage
-from gar_gym.acting import Actor, BasePolicy, Policy
+from gar_gym.acting import Actor, BasePolicy, Policy, require_actor
 from gar_gym.cluster import Cluster, on_own_gpu
-from gar_gym.evaluation.episode_log import EpisodeLog
+from gar_gym.evaluation.resuming import EvaluationFolder
+from gar_gym.evaluation.retries import with_retries
 from gar_gym.evaluation.scores import Evaluation
 from gar_gym.progress import progress_bar
-from gar_gym.rollouts.loop import WorkerDiedError, require_factory, run_queues
+from gar_gym.rollouts.loop import identity_of, run_queues
 from gar_wrappers.layout import whole_number
-from gar_wrappers.names import file_name
-from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start
+from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start, video_path
+from gar_wrappers.stepping import require_factory
 from gar_wrappers.suites import Task
 
-ATTEMPTS = 3
-# So many crashes before any episode ends, over three tasks if there are three, mean that nothing works.
-_HOPELESS = 8
 # Episodes for each environment in a cluster's shard, over which its start-up is shared.
 _SHARD_ROUNDS = 4
+ByPolicy = Mapping[str, Mapping[Start, Episode]]
 
 
 def compare(
@@ -46,82 +45,76 @@ def compare(
 ) -> dict[str, Evaluation]:
     """Evaluate each named policy on the same starts. See ``rollout`` for the other options.
 
-    An episode whose simulator raises an error, or whose process dies, gets three attempts, and is then
-    reported as a crash.
+    An episode whose simulator raises an error or returns NaN, or whose process dies, gets three attempts. It is
+    then reported as a crash, and counts as a failure.
 
     Args:
         make_env: Returns a plain environment; or a suite, which is a list of ``Task``.
         episodes: How many of each task.
-        out: A folder to which each episode is written as it ends. The same call again resumes, or extends
-            it to more episodes.
+        out: A folder to which each episode is written as it ends. The same call again resumes it, and
+            more episodes or policies extend it. Recorded episodes are replayed first, to check the environment.
         videos: Film each episode, into ``out/videos``.
         cluster: Spread the episodes over Ray, where each worker runs ``num_envs`` environments.
     """
+    if (
+        not isinstance(policies, Mapping)
+        or not policies
+        or not all(isinstance(name, str) for name in policies)
+    ):
+        raise TypeError(f"policies must be a dict from names to policies, got {policies!r:.200}")
+    for policy in policies.values():
+        require_actor(policy)
     tasks, groups = _tasks(make_env)
-    starts = [Start(task, number) for task in tasks for number in range(whole_number("episodes", episodes))]
+    episodes, seed = whole_number("episodes", episodes), whole_number("seed", seed, minimum=0)
+    starts = [Start(task, number) for task in tasks for number in range(episodes)]
     width = min(whole_number("num_envs", num_envs), len(starts))
-    slots, log = {start: place % width for place, start in enumerate(starts)}, None
     if videos and out is None:
         raise ValueError("Videos need an output folder.")
     if cluster and not all(isinstance(policy, BasePolicy) for policy in policies.values()):
         raise ValueError("A cluster runs policies in its own workers, so it takes no served ones.")
-
-    def run(name: str, chosen: Collection[Start]) -> Iterator[Episode]:
-        queues = [iter([start for start in chosen if slots[start] == slot]) for slot in range(width)]
-        folder = Path(out, "videos", file_name(name)) if out and videos else None
-        recording = Recording(report_crashes=True, videos=folder)
-        return run_queues(policies[name], tasks, queues, recording, seed, parallel, deterministic, True)
-
-    def shard(piece: tuple[str, tuple[Start, ...]]) -> list[Episode]:
-        return list(_with_retries(partial(run, piece[0]), list(piece[1]), worked=True))
-
-    def unfinished() -> Generator[tuple[str, Episode]]:
-        remaining = {name: [start for start in starts if start not in done[name]] for name in policies}
-        if cluster is None:
-            for name, left in remaining.items():
-                yield from zip(repeat(name), _with_retries(partial(run, name), left, bool(done[name])))
-            return
-        size, teachers = (
-            _SHARD_ROUNDS * width,
-            [p.teacher for p in policies.values() if isinstance(p, Policy)],
-        )
-        pieces = [
-            (name, tuple(left[n : n + size]))
-            for name, left in remaining.items()
-            for n in range(0, len(left), size)
-        ]
-        for (name, _), finished in cluster.spread(on_own_gpu(shard, teachers), pieces):
-            yield from zip(repeat(name), finished)
+    identities = {name: identity_of(policy) for name, policy in policies.items()}
+    slots = {start: place % width for place, start in enumerate(starts)}
+    runner = _Runner(
+        policies, tasks, slots, seed, parallel, deterministic, is_logged=out is not None, videos={}
+    )
+    done: dict[str, dict[Start, Episode]] = {name: {} for name in policies}
 
     with ExitStack() as stack:
+        folder = None
         if out is not None:
-            out = Path(out).absolute()
-            stack.enter_context(storage.sole_writer(out))
-            settings = {
-                "policies": {name: policy.identity() for name, policy in policies.items()},
-                "environment": _describe(make_env),
-                "seed": seed,
-                "deterministic": deterministic,
-            }
-            log = EpisodeLog(out, settings)
+            stack.enter_context(storage.sole_writer(out := Path(out).absolute()))
+            folder = EvaluationFolder(out, policies, identities, groups, episodes, seed, bool(deterministic))
+            done = _reusable(folder, runner, cluster, progress)
             if videos:
-                log.open()
-        done = {name: log.finished(name) if log else {} for name in policies}
+                folder.claim()
+                runner = replace(runner, videos={name: folder.videos(name) for name in policies})
+        left = {
+            name: [start for start in starts if runner.lacks(name, done[name].get(start))]
+            for name in policies
+        }
         advance = stack.enter_context(progress_bar("Running episodes", len(policies) * len(starts), progress))
-        advance(sum(start in each for each in done.values() for start in starts))
-        for name, episode in stack.enter_context(closing(unfinished())):
-            done[name][episode.start] = episode
-            if log:
-                log.append(name, episode)
+        advance(sum(len(starts) - len(each) for each in left.values()))
+        for name, episode in stack.enter_context(closing(runner.episodes(left, done, cluster))):
+            if folder:
+                folder.append(name, episode)
+            done[name][episode.start] = replace(
+                episode, trace=episode.trace and episode.trace.first(1), contents=None
+            )
             advance(1)
-    return {name: _evaluation(name, [done[name][start] for start in starts], groups) for name in policies}
-
-
-def _evaluation(name: str, episodes: list[Episode], groups: dict[str, str]) -> Evaluation:
-    finished, crashes = ([each for each in episodes if bool(each.crash) == kind] for kind in (False, True))
-    if not finished:
-        raise ValueError(f"The simulator crashed in every episode of {name}. The first: {crashes[0].crash}")
-    return Evaluation(finished, crashes, groups)
+        if folder:
+            folder.close()
+    results = {name: Evaluation.of([done[name][start] for start in starts], groups) for name in policies}
+    first = next(iter(results.values()))
+    if not any(each.episodes for each in results.values()):
+        raise ValueError(
+            f"The simulator crashed in every episode of the run. The first: {first.crashes[0].crash}"
+        )
+    if not all(each.is_paired_with(first) for each in results.values()):
+        warnings.warn(
+            "The environment ignores reset(seed=), so the policies met different starts and are not paired.",
+            stacklevel=2,
+        )
+    return results
 
 
 def evaluate(
@@ -131,32 +124,75 @@ def evaluate(
     return compare({"policy": policy}, make_env, episodes, **options)["policy"]
 
 
-def _with_retries(
-    run: Callable[[Collection[Start]], Iterator[Episode]], starts: list[Start], worked: bool
-) -> Iterator[Episode]:
-    waiting, suspects, attempts = dict.fromkeys(starts), set[Start](), Counter[Start]()
-    tasks = min(len({start.task for start in starts}), 3)
+@dataclass(frozen=True)
+class _Runner:
+    """``slots`` gives each start its row of the policy's batch, and ``videos`` each policy a folder, if any."""
 
-    def settle(episode: Episode) -> Iterator[Episode]:
-        nonlocal worked
-        attempts[episode.start] += 1
-        worked = worked or not episode.crash
-        if not worked and len(attempts) >= _HOPELESS and len({start.task for start in attempts}) >= tasks:
-            raise ValueError(f"The simulator crashed in every episode so far. The last: {episode.crash}")
-        if not episode.crash or attempts[episode.start] == ATTEMPTS:
-            del waiting[episode.start]
-            yield episode
+    policies: Mapping[str, Actor]
+    tasks: Mapping[Any, MakeEnv]
+    slots: Mapping[Start, int]
+    seed: int
+    parallel: bool
+    deterministic: bool
+    is_logged: bool
+    videos: Mapping[str, Path]
 
-    while waiting:
-        # A dead worker takes the others' episodes with it. Only running each alone shows which is to blame.
-        alone = [start for start in waiting if start in suspects][:1]
-        try:
-            for episode in run(alone or list(waiting)):
-                yield from settle(episode)
-        except WorkerDiedError as error:
-            suspects.update(error.running)
-            if len(error.running) == 1:
-                yield from settle(Episode.crashed(error.running[0], str(error)))
+    def lacks(self, name: str, earlier: Episode | None) -> bool:
+        if earlier is None or earlier.crash:
+            return True
+        return name in self.videos and not video_path(self.videos[name], earlier.start).exists()
+
+    def episodes(
+        self, left: Mapping[str, list[Start]], earlier: ByPolicy, cluster: Cluster | None
+    ) -> Generator[tuple[str, Episode]]:
+        crashes = {name: {start: e for start, e in each.items() if e.crash} for name, each in earlier.items()}
+        if cluster is None:
+            for name, starts in left.items():
+                worked = any(not episode.crash for each in earlier.values() for episode in each.values())
+                yield from zip(
+                    repeat(name), with_retries(partial(self._run, name), starts, crashes[name], worked)
+                )
+            return
+
+        def shard(piece: tuple[str, tuple[Start, ...]]) -> list[Episode]:
+            return list(with_retries(partial(self._run, piece[0]), piece[1], crashes[piece[0]], worked=True))
+
+        size = _SHARD_ROUNDS * (max(self.slots.values()) + 1)
+        teachers = [policy.teacher for policy in self.policies.values() if isinstance(policy, Policy)]
+        pieces = [
+            (name, tuple(each[n : n + size]))
+            for name, each in left.items()
+            for n in range(0, len(each), size)
+        ]
+        for (name, _), finished in cluster.spread(on_own_gpu(shard, teachers), pieces):
+            yield from zip(repeat(name), finished)
+
+    def _run(self, name: str, starts: Collection[Start]) -> Iterator[Episode]:
+        slots = range(max(self.slots.values()) + 1)
+        queues = [iter([start for start in starts if self.slots.get(start, 0) == slot]) for slot in slots]
+        recording = Recording(
+            report_crashes=True, videos=self.videos.get(name), traces=True, contents=self.is_logged
+        )
+        options = self.seed, self.parallel, self.deterministic
+        return run_queues(self.policies[name], self.tasks, queues, recording, *options, steady_batch=True)
+
+
+def _reusable(
+    folder: EvaluationFolder, runner: _Runner, cluster: Cluster | None, progress: bool
+) -> dict[str, dict[Start, Episode]]:
+    """Each policy's recorded episodes, once they are known to be what this run would give."""
+    folder.require_same_environments(runner.tasks, progress)
+    untraced, done = folder.untraced(), {name: folder.episodes(name) for name in runner.policies}
+    count = sum(map(len, untraced.values()))
+    with (
+        progress_bar("Checking episodes of format 1", count, progress and count > 0) as advance,
+        closing(runner.episodes(untraced, done, cluster)) as episodes,
+    ):
+        for name, episode in episodes:
+            folder.confirm(name, episode)
+            done[name][episode.start] = episode
+            advance(1)
+    return done
 
 
 def _tasks(make_env: MakeEnv | Sequence[Task]) -> tuple[dict[Any, MakeEnv], dict[str, str]]:
@@ -171,13 +207,3 @@ def _tasks(make_env: MakeEnv | Sequence[Task]) -> tuple[dict[Any, MakeEnv], dict
     for task in make_env:
         require_factory(task.make_env)
     return {task.name: task.make_env for task in make_env}, {task.name: task.group for task in make_env}
-
-
-def _describe(make_env: MakeEnv | Sequence[Task]) -> str:
-    """The factory with its arguments, and what it makes. A suite's many environments are not built."""
-    text = repr(make_env)
-    if callable(make_env):
-        env = make_env()
-        env.close()
-        text += f": {env} {env.spec.kwargs} {env.spec.max_episode_steps}" if env.spec else f": {env}"
-    return re.sub(r" at 0x\w+", "", text)

@@ -12,32 +12,30 @@ from torch import Tensor
 
 from gar_gym.acting import Policy
 from gar_gym.distributions import ChunkDistribution, FullGaussian
-from gar_gym.policy import GARPolicy
+from gar_gym.policy import GARPolicy, Variant, require_gar
 from gar_gym.teachers.observations import Batch
+from gar_gym.teachers.verification import require_verified
 from gar_wrappers.layout import whole_number
 from gar_wrappers.names import require_known
 
 BANK_SAMPLES = 256
 
 
-class FixedCovariancePolicy(Policy):
+class FixedCovariancePolicy(Variant):
     """GAR's mean and commands, with its covariance averaged over the fitting contexts."""
 
     def __init__(self, policy: GARPolicy, seed: int | None = None) -> None:
-        super().__init__(policy.teacher, seed)
-        if policy.readouts.average_factor is None:
+        super().__init__(policy, seed)
+        if (factor := policy.readouts.average_factor) is None:
             raise ValueError(
-                "These readouts do not hold their average covariance: they were fine-tuned, fitted by "
+                "These readouts do not hold their average covariance: they were trained further, fitted by "
                 "gar-gym 0.1, or have too many coordinates. Fit them again for the fixed-covariance control."
             )
-        self.policy, self._factor = policy, policy.readouts.average_factor
+        self._factor = factor
 
     def with_fixed_covariance(self, own: ChunkDistribution) -> ChunkDistribution:
         gaussian = FullGaussian(own.gaussian.loc, self._factor.to(own.gaussian.loc))
         return ChunkDistribution(gaussian, own.commands, own.coordinates, own.scale, own.offset)
-
-    def identity(self) -> dict[str, Any]:
-        return {**self.policy.identity(), "kind": type(self).__name__}
 
     @torch.no_grad()
     def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
@@ -45,7 +43,7 @@ class FixedCovariancePolicy(Policy):
         return distribution.mode if noise is None else distribution.from_noise(noise.to(distribution.scale))
 
 
-class TeacherMomentsPolicy(Policy):
+class TeacherMomentsPolicy(Variant):
     """At each decision it draws ``samples`` chunks from the teacher, and makes the motion from those.
 
     Args:
@@ -56,9 +54,10 @@ class TeacherMomentsPolicy(Policy):
     def __init__(
         self, policy: GARPolicy, motion: str, samples: int = BANK_SAMPLES, seed: int | None = None
     ) -> None:
-        super().__init__(policy.teacher, seed)
+        super().__init__(policy, seed)
+        require_verified(policy.eager_teacher)
         require_known("motion", motion, ("full", "diagonal", "sample", "mean", "mean-gar-noise"))
-        self.policy, self.motion = policy, motion
+        self.motion = motion
         # One of many independent samples is one sample.
         self.samples = 1 if motion == "sample" else whole_number("samples", samples, minimum=2)
         horizon, width = self.teacher.noise_shape
@@ -66,12 +65,7 @@ class TeacherMomentsPolicy(Policy):
         self._noise_shape = (sum(self._sizes),)
 
     def identity(self) -> dict[str, Any]:
-        return {
-            **self.policy.identity(),
-            "kind": type(self).__name__,
-            "motion": self.motion,
-            "samples": self.samples,
-        }
+        return {**super().identity(), "motion": self.motion, "samples": self.samples}
 
     @torch.no_grad()
     def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
@@ -111,4 +105,4 @@ CONTROLS: dict[str, Callable[[GARPolicy], Policy]] = {
 def control(name: str, policy: GARPolicy) -> Policy:
     """One of ``CONTROLS``, built on this policy."""
     require_known("control", name, CONTROLS)
-    return CONTROLS[name](policy)
+    return CONTROLS[name](require_gar(policy))

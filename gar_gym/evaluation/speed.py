@@ -20,6 +20,7 @@ from gar_gym.teachers.vla.base import VLATeacher
 
 SHIPPED, OPTIMISED = "teacher as shipped", "teacher optimised"
 STAGES = "preprocessing", "prefix", "action transformer", "readout"
+_FEWEST_FOR_INTERVALS = 15
 
 
 def as_shipped(teacher: FlowTeacher) -> Callable[[Batch], Any]:
@@ -60,26 +61,35 @@ def speed_ups(
     """A row for each baseline, for ``act`` and for each of ``others``: median ``ms``, and the speed-ups.
 
     ``TeacherPolicy`` is the optimised teacher: it has every shortcut that GAR has, but for the single pass.
-    Intervals are 95%, from resampling whole rounds. Put a model of your own in evaluation mode first.
+    Intervals are 95%, from resampling whole rounds; there are none from a few rounds, or on a busy machine.
+    Put a model of your own in evaluation mode first.
     """
     policies = {OPTIMISED: TeacherPolicy(policy.teacher), "raw one-step": policy.one_step(), "act": policy}
     calls = {name: (each.compile() if compiled else each).act for name, each in policies.items()}
-    ms = time_calls(
+    timings = time_calls(
         {SHIPPED: as_shipped(policy.teacher), **calls, **(others or {})}, batches, repeats, patience
     )
-    rounds = np.random.default_rng(0).integers(len(ms[SHIPPED]), size=(2000, len(ms[SHIPPED])))
-    medians = {name: (np.median(each), np.median(each[rounds], axis=1)) for name, each in ms.items()}
+    typical, rounds = timings.typical(), len(timings.elapsed)
+    draws = np.random.default_rng(0).integers(rounds, size=(2000, rounds))
+    resampled = dict(zip(timings.names, np.median(timings.elapsed[draws], axis=1).T, strict=True))
+
+    def figure(estimate: float, resamples: np.ndarray) -> dict[str, Any]:
+        if timings.is_busy or rounds < _FEWEST_FOR_INTERVALS:
+            return {"estimate": estimate, "low": None, "high": None}
+        return percentile_interval(estimate, resamples)._asdict()
+
     return [
         {
             "call": name,
-            "rounds": rounds.shape[1],
-            "ms": percentile_interval(*own)._asdict(),
+            "rounds": rounds,
+            "busy": timings.is_busy,
+            "ms": figure(ms, resampled[name]),
             **{
-                base: percentile_interval(*map(np.divide, medians[base], own))._asdict()
+                base: figure(typical[base] / ms, resampled[base] / resampled[name])
                 for base in (SHIPPED, OPTIMISED)
             },
         }
-        for name, own in medians.items()
+        for name, ms in typical.items()
     ]
 
 
@@ -128,11 +138,12 @@ def stages(
             hooks.enter_context(module.register_forward_pre_hook(lambda *_: mark(1)))
         hooks.enter_context(first.register_forward_pre_hook(lambda *_: mark(2)))
         hooks.enter_context(teacher.tap.projection.register_forward_hook(lambda *_: mark(3, again=True)))
-        ms = time_calls(
+        timings = time_calls(
             {name: timed(call, spans[name]) for name, call in calls.items()}, batches, repeats, patience
         )
+    typical: Any = np.min if timings.is_busy else np.median
     return {
-        name: dict(zip(STAGES, (1000 * np.median(each[-len(ms[name]) :], axis=0)).tolist(), strict=True))
+        name: dict(zip(STAGES, (1000 * typical(each[-len(timings.elapsed) :], axis=0)).tolist(), strict=True))
         for name, each in spans.items()
     }
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from gar_gym.distributions import Commands, Coordinates
-from gar_gym.modules import LeanModule, mlp
+from gar_gym.modules import mlp
 
 # How fast each part learns beside the mean. The scale serves d coordinates, and is divided by √d too.
 _SCALE_GAIN, _COMMAND_GAIN = 3.0, 2.0
 
 
-class Adjustment(LeanModule):
+class Adjustment(nn.Module):
     """In the readouts' own noise ``z = L⁻¹(a - μ)``, it turns ``N(0, I)`` into ``N(δ, s² I)``.
 
     So the mean moves as smoothly as the noise does, and costs ``|δ|² / 2`` nats however narrow the Gaussian
@@ -38,12 +38,13 @@ class Adjustment(LeanModule):
         self.mlp = mlp([*widths, sum(self._sizes)])
         self.register_buffer("basis", _slow_directions(coordinates), persistent=False)
         self.register_buffer("reach", torch.ones(()))
+        self.float()  # whatever torch's default type is
 
     def forward(
         self, inputs: Float[Tensor, "... inputs"], commands: Commands
     ) -> tuple[Float[Tensor, "... d"], Float[Tensor, "... 1"], Commands]:
         """``δ``, ``s``, and the new commands."""
-        outputs = self.mlp.forward(inputs[..., : self.widths[0]])
+        outputs = self.mlp(inputs[..., : self.widths[0]])
         shift, log_scale, push = outputs.split_with_sizes(self._sizes, -1)
         push = _COMMAND_GAIN * push.reshape(commands.eta.shape)
         after_on = None if commands.eta_after_on is commands.eta else commands.eta_after_on + push

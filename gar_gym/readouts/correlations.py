@@ -6,17 +6,16 @@ import math
 
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym.distributions import MarkovGaussian
-from gar_gym.modules import LeanModule
 
 # Partial correlations up to tanh(4) = 0.9993: any more, and float32 could not invert the chain.
 _MAX_MEMORY = 4.0
 
 
-class ChainGrid(LeanModule):
+class ChainGrid(nn.Module):
     """The motion as a grid ``[steps, channels]``. A constant cell in it is cut off from all others."""
 
     lagged: Float[Tensor, "steps channels 2"]

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym.distributions import Commands, Coordinates, DiagonalGaussian, FullGaussian, Gaussian
-from gar_gym.modules import LeanModule
 from gar_gym.readouts.correlations import ChainGrid
 
 HIDDEN_UNITS = 128
 _SOFTPLUS_OF_ONE = math.log(math.e - 1)
 
 
-class PositionAffine(LeanModule):
+class PositionAffine(nn.Module):
     """``W u_h + w_h``: weights shared by the positions, and a bias for each."""
 
     def __init__(self, features: int, positions: int, outputs: int) -> None:
@@ -31,7 +30,7 @@ class PositionAffine(LeanModule):
         return features @ self.weight + self.bias
 
 
-class PooledCovariance(LeanModule):
+class PooledCovariance(nn.Module):
     """One GELU layer from pooled features to a covariance."""
 
     places: Tensor
@@ -53,7 +52,7 @@ class PooledCovariance(LeanModule):
         self, pooled: Float[Tensor, "... features"], loc: Float[Tensor, "... d"], unit: Float[Tensor, " d"]
     ) -> Gaussian:
         """A Gaussian about ``loc`` whose standard deviations start out at ``unit``."""
-        raw = functional.linear(functional.gelu(self.hidden.forward(pooled)), self.weight, self.bias)
+        raw = functional.linear(functional.gelu(self.hidden(pooled)), self.weight, self.bias)
         if self.kind == "diagonal":
             return DiagonalGaussian(loc, unit * (functional.softplus(raw) + 1e-4))
         diagonal, rest = raw.split_with_sizes([self.size, raw.shape[-1] - self.size], -1)
@@ -66,7 +65,7 @@ class PooledCovariance(LeanModule):
         return FullGaussian(loc, unit.unsqueeze(-1) * factor.view(*raw.shape[:-1], self.size, self.size))
 
 
-class PaperNetwork(LeanModule):
+class PaperNetwork(nn.Module):
     """Standardised features and the one-step prediction, to a Gaussian in teacher units and commands."""
 
     COVARIANCES = ("diagonal", "full", "markov")
@@ -90,6 +89,6 @@ class PaperNetwork(LeanModule):
         one_step: Float[Tensor, "... execute dim"],
         coordinates: Coordinates,
     ) -> tuple[Gaussian, Commands]:
-        loc = coordinates.motion(one_step + self.mean.forward(features))
-        gaussian = self.covariance.forward(self.inputs(features), loc, self.spread)
-        return gaussian, Commands(self.commands.forward(features))
+        loc = coordinates.motion(one_step + self.mean(features))
+        gaussian = self.covariance(self.inputs(features), loc, self.spread)
+        return gaussian, Commands(self.commands(features))

@@ -5,34 +5,40 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from gar_gym import storage
+from gar_gym.arrays import digest
 from gar_gym.distributions import Commands, Coordinates, Gaussian
-from gar_gym.modules import LeanModule
+from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts.adjustment import Adjustment
 from gar_gym.readouts.paper import PaperNetwork
 from gar_gym.readouts.residual import ResidualNetwork
+from gar_gym.teachers.format_1 import migrated
 from gar_wrappers import ActionLayout
 
 NETWORKS: dict[str, Any] = {"paper": PaperNetwork, "residual": ResidualNetwork}
 _WEIGHTS = "readouts.safetensors"
 
 
-class Readouts(LeanModule):
+class _Fit(NamedTuple):
+    weights: str
+    summary: dict[str, Any]
+    average_factor: Tensor | None
+
+
+class Readouts(nn.Module):
     """Maps the features of one pass to a Gaussian over the motion, in teacher units, and to commands.
 
     Attributes:
         noise: The fixed input ε★ of that pass.
         probe_time: How far along the flow that pass is made, from 0 at the noise.
         teacher: The fingerprint of the teacher that they were fitted to.
-        average_factor: The Cholesky factor of their covariance, averaged over the fitting contexts.
         origin: That teacher's name and options, if it was opened by name.
-        summary: How they were fitted, and how well, as JSON.
     """
 
     noise: Float[Tensor, "horizon noise_dim"]
@@ -51,16 +57,15 @@ class Readouts(LeanModule):
         adjustments: Sequence[Sequence[int]] = (),
     ) -> None:
         super().__init__()
-        self.coordinates, self.teacher, self.probe_time = coordinates, teacher, probe_time
+        self.coordinates, self.teacher, self.probe_time = coordinates, dict(teacher), probe_time
         self.architecture: dict[str, Any] = {
             "network": network,
             "features": features,
             "covariance": covariance,
             "probe_time": probe_time,
         }
-        self.summary: dict[str, Any] = {}
         self.origin: dict[str, Any] | None = None
-        self.average_factor: Float[Tensor, "d d"] | None = None
+        self._fit = _Fit("", {}, None)
         self.network = NETWORKS[network](coordinates, features, covariance)
         self.register_buffer("noise", noise)
         self.register_buffer("feature_mean", torch.zeros(coordinates.layout.execute, features))
@@ -68,11 +73,29 @@ class Readouts(LeanModule):
         self.adjustments = nn.ModuleList()
         for widths in adjustments:
             self.adjust(Adjustment(coordinates, widths))
+        self.float()  # whatever torch's default type is
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """How they were fitted, and how well, as JSON. Its figures go once the weights change."""
+        return self._present_fit().summary
+
+    @summary.setter
+    def summary(self, summary: dict[str, Any]) -> None:
+        self.record_fit(summary, self.average_factor)
+
+    @property
+    def average_factor(self) -> Float[Tensor, "d d"] | None:
+        """The Cholesky factor of their covariance, averaged over the fitting contexts, until the weights change."""
+        return self._present_fit().average_factor
+
+    def record_fit(self, summary: dict[str, Any], average_factor: Float[Tensor, "d d"] | None) -> None:
+        """Say what is known of the weights as they are now."""
+        self._fit = _Fit(self._weights_digest(), summary, average_factor)
 
     def adjust(self, adjustment: Adjustment) -> None:
         """Add what fine-tuning learned."""
         self.adjustments.append(adjustment)
-        self.average_factor = None
         self.architecture["adjustments"] = [each.widths for each in self.adjustments]
 
     def standardize(self, features: Float[Tensor, "... execute features"]) -> Tensor:
@@ -83,9 +106,12 @@ class Readouts(LeanModule):
         self, features: Float[Tensor, "... execute features"], one_step: Float[Tensor, "... execute dim"]
     ) -> tuple[Gaussian, Commands]:
         features = self.standardize(features)
-        gaussian, commands = self.network.forward(features, one_step, self.coordinates)
+        if one_step.dtype is not features.dtype:
+            features, one_step = features.to(self.feature_mean), one_step.to(self.feature_mean)
+        gaussian, commands = self.network(features, one_step, self.coordinates)
         for adjustment in self.adjustments:
-            shift, scale, commands = adjustment.forward(self.network.inputs(features), commands)
+            shift, scale, commands = adjustment(self.network.inputs(features).to(adjustment.reach), commands)
+            shift, scale = shift.to(features), scale.to(features)
             gaussian = gaussian.affine(scale, (1 - scale) * gaussian.loc + gaussian.color(shift))
         return gaussian, commands
 
@@ -96,9 +122,23 @@ class Readouts(LeanModule):
 
     def write(self, folder: Path, origin: dict[str, Any] | None) -> None:
         """Write the two files, into a folder that ``storage.new_folder`` gave."""
-        average = {} if self.average_factor is None else {"average_factor": self.average_factor}
-        storage.write_tensors(folder / _WEIGHTS, {**self.state_dict(), **average})
-        manifest = {"readouts": self.architecture, "teacher": self.teacher, "summary": self.summary}
+        (_, summary, factor), weights = self._present_fit(), self.state_dict()
+        with PrivateGenerator():
+            plain = Readouts(
+                Coordinates(self.coordinates.layout, self.coordinates.constant.cpu()),
+                self.noise.cpu(),
+                self.teacher,
+                **self.architecture,
+            )
+        if odd := sorted(weights.keys() ^ plain.state_dict().keys()):
+            raise ValueError(
+                f"These readouts could not be opened again, as their tensors are not the usual ones ({odd[0]}). "
+                "Make pruning or a parametrisation permanent first, as torch's prune.remove does."
+            )
+        storage.write_tensors(
+            folder / _WEIGHTS, weights | ({} if factor is None else {"average_factor": factor})
+        )
+        manifest = {"readouts": self.architecture, "teacher": self.teacher, "summary": summary}
         storage.write_manifest(folder, "policy", {**manifest, "origin": origin})
 
     @classmethod
@@ -107,15 +147,27 @@ class Readouts(LeanModule):
         folder = Path(folder)
         manifest = storage.read_manifest(folder, "policy")
         weights = storage.read_tensors(folder / _WEIGHTS)
-        with storage.reading(folder), torch.random.fork_rng(devices=[]):
+        with storage.reading(folder), PrivateGenerator():
             layout = ActionLayout.from_dict(manifest["teacher"]["layout"])
             _require_sizes(layout, manifest["readouts"], weights)
             coordinates = Coordinates(layout, weights["coordinates.constant"], weights["coordinates.values"])
-            readouts = cls(coordinates, weights["noise"], manifest["teacher"], **manifest["readouts"])
-            readouts.average_factor = weights.pop("average_factor", None)
+            readouts = cls(
+                coordinates, weights["noise"], migrated(manifest["teacher"]), **manifest["readouts"]
+            )
+            factor = weights.pop("average_factor", None)
+            if weights["feature_mean"].dtype is torch.float64:
+                readouts.double()
             readouts.load_state_dict(weights)
-            readouts.summary, readouts.origin = dict(manifest["summary"]), manifest.get("origin")
+            readouts.record_fit(dict(manifest["summary"]), factor)
+            readouts.origin = manifest.get("origin")
         return readouts.requires_grad_(False)
+
+    def _weights_digest(self) -> str:
+        return digest(part.float() for part in self.state_dict().values() if isinstance(part, Tensor))
+
+    def _present_fit(self) -> _Fit:
+        is_current = self._fit.weights == self._weights_digest()
+        return self._fit if is_current else _Fit("", {"recipe": "trained further after its fit"}, None)
 
 
 def _require_sizes(layout: ActionLayout, architecture: dict[str, Any], weights: dict[str, Tensor]) -> None:

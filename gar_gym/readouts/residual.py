@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym.distributions import Commands, Coordinates, DiagonalGaussian, FullGaussian, Gaussian
-from gar_gym.modules import LeanModule
 from gar_gym.readouts.correlations import ChainGrid, unit_rows
 from gar_gym.readouts.paper import PositionAffine
 
@@ -20,7 +19,7 @@ HIDDEN_UNITS = 384
 HIDDEN_LAYERS = 2
 
 
-class ResidualNetwork(LeanModule):
+class ResidualNetwork(nn.Module):
     """Standardised features and the teacher's prediction, to a Gaussian in teacher units and commands.
 
     The MLP reads the features' principal components. For each coordinate it gives a *location* (a motion's
@@ -48,8 +47,7 @@ class ResidualNetwork(LeanModule):
         widths = [inputs, *[HIDDEN_UNITS] * HIDDEN_LAYERS, sum(self._sizes)]
         self.affine = PositionAffine(features, *shape)
         self.mlp = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
-        self._layers = list(self.mlp)
-        for parameter in self._layers[-1].parameters():
+        for parameter in self.mlp[-1].parameters():
             nn.init.zeros_(parameter)
         self.register_buffer("components", torch.zeros(shape[0] * features, inputs))
         self.register_buffer("input_limit", torch.ones(inputs))
@@ -66,10 +64,10 @@ class ResidualNetwork(LeanModule):
         self, inputs: Float[Tensor, "... components"], base: Float[Tensor, "... execute dim"]
     ) -> tuple[Float[Tensor, "... execute dim"], Float[Tensor, "... execute dim"], Tensor]:
         """Each coordinate's location and spread, and the outputs that correlate the motion."""
-        hidden, (*hidden_layers, last) = inputs, self._layers
+        hidden, (*hidden_layers, last) = inputs, self.mlp
         for layer in hidden_layers:
-            hidden = functional.silu(layer.forward(hidden))
-        shift, log_spread, rest = last.forward(hidden).split_with_sizes(self._sizes, -1)
+            hidden = functional.silu(layer(hidden))
+        shift, log_spread, rest = last(hidden).split_with_sizes(self._sizes, -1)
         shift, log_spread = shift.view_as(base), log_spread.view_as(base)
         spread = (self.spread_unit * log_spread.clamp(-12, 12).exp()).minimum(self.spread_limit)
         return torch.addcmul(base, self.location_unit, shift), spread, rest
@@ -97,6 +95,6 @@ class ResidualNetwork(LeanModule):
         one_step: Float[Tensor, "... execute dim"],
         coordinates: Coordinates,
     ) -> tuple[Gaussian, Commands]:
-        location, spread, rest = self.heads(self.inputs(features), one_step + self.affine.forward(features))
+        location, spread, rest = self.heads(self.inputs(features), one_step + self.affine(features))
         gaussian = self.gaussian(coordinates.motion(location), coordinates.motion(spread), rest)
         return gaussian, self.commands(location, spread, coordinates)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gar_gym.report.closed_loop import attempted, crashes
 from gar_gym.report.runs import Finding
 from gar_gym.report.tables import interval
 
@@ -30,26 +31,27 @@ def _against_the_teacher(found: Sequence[Finding]) -> list[Answer]:
         if teacher is None or gar is None:
             continue
         ours, theirs = rows[gar], rows[teacher]
-        speed = Answer(
-            "Speed gained",
-            f"{theirs['latency_ms'] / ours['latency_ms']:.1f}×",
-            f"{ours['latency_ms']:.2f} ms a call, against {theirs['latency_ms']:.2f} ms. Device: "
-            f"{finding.content['device']}.",
-        )
+        speed = Answer("Speed gained", "not measured", "Run gar evaluate with both policies.")
+        if ours["latency_ms"] and theirs["latency_ms"]:
+            speed = Answer(
+                "Speed gained",
+                f"{theirs['latency_ms'] / ours['latency_ms']:.1f}×",
+                f"{ours['latency_ms']:.2f} ms a call, against {theirs['latency_ms']:.2f} ms. Device: "
+                f"{finding.content['device']}.",
+            )
         if not (ours["success"] and theirs["success"]):
             rewards = [interval(row["best_reward"], ".3f") for row in (ours, theirs)]
             detail = f"No success is reported. Best reward: {gar} {rewards[0]}, the teacher {rewards[1]}."
             return [Answer("Success kept", "n/a", detail), speed]
         rate, full = ours["success"]["estimate"], theirs["success"]["estimate"]
-        detail = (
-            f"{gar} succeeds in {rate:.1%} of {ours['episodes']} episodes, and the teacher in {full:.1%}."
-        )
+        detail = f"{gar} succeeds in {rate:.1%} of {attempted(ours)} episodes, and the teacher in {full:.1%}."
         if teacher == next(iter(rows)) and ours.get("difference"):
             detail += f" Difference: {interval(ours['difference'], '+.1f')} points."
-        if crashes := ours.get("crashes", 0) + theirs.get("crashes", 0):
-            detail += f" {crashes} episodes crashed, so the two rates are over different starts."
+        if crashes(ours) or crashes(theirs):
+            detail += f" {crashes(ours)} of its episodes crashed, and {crashes(theirs)} of the teacher's."
+        # The teacher's crashes would raise the ratio.
         return [
-            Answer("Success kept", f"{rate / full:.0%}" if full and not crashes else "n/a", detail),
+            Answer("Success kept", f"{rate / full:.0%}" if full and not crashes(theirs) else "n/a", detail),
             speed,
         ]
     advice = "Run gar evaluate with the teacher and a policy."

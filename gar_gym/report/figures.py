@@ -10,6 +10,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from gar_gym.evaluation import Interval
+from gar_gym.report.closed_loop import crashes
+
 BLUE, GREEN, GREY, RED = "#0072B2", "#009E73", "#777777", "#D55E00"
 COLOURS = BLUE, RED, GREEN, "#CC79A7", "#E69F00", "#56B4E9"
 Result = Mapping[str, Any]
@@ -37,23 +40,31 @@ def panels(count: int, height: float = 3.2, **options: Any) -> tuple[Figure, lis
 
 
 def _results(result: Result) -> Figures:
-    policies = result["policies"]
-    figure, (left, right) = panels(2, 0.9 + 0.36 * len(policies), sharey=True)
-    measure, factor = (
-        ("success", 100) if all(row["success"] for row in policies.values()) else ("best_reward", 1)
-    )
-    estimate, low, high = factor * np.array([list(row[measure].values()) for row in policies.values()]).T
-    places = np.arange(len(policies))
+    if not (policies := result["policies"]):
+        return
+    is_timed = any(row["latency_ms"] for row in policies.values())
+    figure, (left, *others) = panels(1 + is_timed, 0.9 + 0.36 * len(policies), sharey=True)
+    has_success = any(row["success"] and row["episodes"] for row in policies.values())
+    measure, factor = ("success", 100) if has_success else ("best_reward", 1)
+    scores = [
+        [row[measure][key] if row[measure] else np.nan for row in policies.values()]
+        for key in Interval._fields
+    ]
+    (estimate, low, high), places = factor * np.array(scores), np.arange(len(policies))
     left.errorbar(
         estimate, places, xerr=np.abs([estimate - low, high - estimate]), fmt="o", color=BLUE, capsize=3
     )
-    left.set(xlabel="success (%)" if factor == 100 else "best reward", ylim=(len(policies) - 0.5, -0.5))
-    left.set_yticks(places, [text(name, 34) for name in policies])
-    bars = right.barh(places, [row["latency_ms"] for row in policies.values()], 0.6, color=BLUE)
-    right.bar_label(bars, fmt="%.2f", padding=3)
-    right.set_xlabel("one call (ms)")
-    right.margins(x=0.15)
-    yield "success", "Each policy's score, with its 95% interval, and its latency.", figure
+    left.set(xlabel="success (%)" if has_success else "best reward", ylim=(len(policies) - 0.5, -0.5))
+    labels = [
+        text(name, 34) + f" ({crashes(row)} crashed)" * bool(crashes(row)) for name, row in policies.items()
+    ]
+    left.set_yticks(places, labels)
+    for right in others:
+        bars = right.barh(places, [row["latency_ms"] or np.nan for row in policies.values()], 0.6, color=BLUE)
+        right.bar_label(bars, fmt="%.2f", padding=3)
+        right.set_xlabel("one call (ms)")
+        right.margins(x=0.15)
+    yield "success", f"Each policy's score, with its 95% interval{', and its latency' * is_timed}.", figure
 
 
 def _diagnosis(result: Result) -> Figures:

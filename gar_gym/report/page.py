@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import html
 import io
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,10 +15,11 @@ from matplotlib.figure import Figure
 
 from gar_gym import storage
 from gar_gym.report.answers import answers
+from gar_gym.report.closed_loop import closed_loop
 from gar_gym.report.exports import as_csv, as_latex
 from gar_gym.report.figures import FIGURES
 from gar_gym.report.runs import Finding, findings
-from gar_gym.report.tables import ANALYSES, Table, closed_loop, fit_summaries
+from gar_gym.report.tables import ANALYSES, Table, fit_summaries
 from gar_wrappers.names import file_name
 
 PAGE, FILES = "report.html", "report"
@@ -47,7 +50,8 @@ def write_report(run: str | Path) -> Path:
     """Write ``report.html`` and ``report/`` in a run's folder, over an earlier one, and return the page."""
     run = Path(run)
     found = findings(run)
-    if not ((run / PAGE).is_file() and _MARK.encode() in (run / PAGE).read_bytes()[:1000]):
+    earlier = (run / PAGE).read_text("utf-8", "replace") if (run / PAGE).is_file() else ""
+    if _MARK not in earlier:
         for name in (PAGE, FILES):  # someone else's
             storage.require_vacant(run / name)
     files: dict[str, bytes] = {}
@@ -67,6 +71,11 @@ def write_report(run: str | Path) -> Path:
     page = templates.get_template("page.html").render(
         title=run.resolve().name, answers=opening, sections=sections, folder=FILES
     )
+    # Only what the earlier page linked to is ours to remove.
+    for name in {
+        html.unescape(each) for each in re.findall(f'<a href="{FILES}/([^"/]+)">', earlier)
+    } - files.keys():
+        (run / FILES / name).unlink(missing_ok=True)
     storage.write_bytes(run / PAGE, page.encode())
     for name, content in files.items():
         storage.write_bytes(run / FILES / name, content)
@@ -76,6 +85,9 @@ def write_report(run: str | Path) -> Path:
 def _section(finding: Finding, files: dict[str, bytes]) -> _Section:
     content, prefix = finding.content, f"{file_name(finding.place)}-" if finding.place else ""
     about = [f"{key.capitalize()}: {content[key]}." for key in ("teacher", "environment") if content.get(key)]
+    about += [
+        f"Unfinished: {name} has {done} episodes." for name, done in content.get("unfinished", {}).items()
+    ]
     section = _Section(
         _HEADINGS[finding.kind], " ".join([*([f"From {finding.place}."] * bool(finding.place)), *about])
     )

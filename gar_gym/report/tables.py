@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from gar_gym.distillation.accuracy import FEWEST_CONTEXTS
+
 Result = Mapping[str, Any]
 _UNSPLIT = " No bank was given, so these contexts may be ones that were fitted to."
 
@@ -27,6 +29,8 @@ def number(value: float | None, form: str) -> str:
 def interval(measure: Mapping[str, float] | None, form: str, factor: float = 1.0) -> str:
     if measure is None:
         return "n/a"
+    if measure["low"] is None:
+        return format(factor * measure["estimate"], form)
     estimate, low, high = (format(factor * measure[key], form) for key in ("estimate", "low", "high"))
     return f"{estimate} [{low}, {high}]"
 
@@ -35,46 +39,17 @@ def quartiles(values: Sequence[float] | None) -> str:
     return "{1:.2f} [{0:.2f}, {2:.2f}]".format(*values) if values else "n/a"
 
 
+def error_quartiles(summary: Result, key: str) -> str:
+    """Of a fit summary's errors. Format 1 kept them however few its contexts were."""
+    return (
+        "too few contexts"
+        if summary.get("contexts", FEWEST_CONTEXTS) < FEWEST_CONTEXTS
+        else quartiles(summary.get(key))
+    )
+
+
 def _at(values: Sequence[float] | None, place: int, form: str = ".2f") -> str:
     return number(values[place] if values else None, form)
-
-
-def closed_loop(policies: Mapping[str, Result]) -> list[Table]:
-    """Success, reward and latency; success by task and by group; paired differences; and every crash."""
-
-    def cell(part: Result) -> str:
-        return interval(part["success"], ".1f", 100) + (
-            f" ({part['crashes']} crashed)" if part["crashes"] else ""
-        )
-
-    first_name, first = next(iter(policies.items()))
-    rows = [
-        [
-            name,
-            interval(row["success"], ".1f", 100),
-            interval(row["best_reward"], ".3f"),
-            f"{row['latency_ms']:.2f}",
-            f"{first['latency_ms'] / row['latency_ms']:.1f}x",
-        ]
-        for name, row in policies.items()
-    ]
-    title = f"Closed loop: {first['episodes'] + first.get('crashes', 0)} episodes each, with 95% intervals"
-    tables = [Table("success", title, ["policy", "success %", "best reward", "ms a call", "speed"], rows)]
-    for kind in ("task", "group"):
-        if len(names := first.get(f"{kind}s", ())) > 1:
-            rows = [[name, *(cell(row[f"{kind}s"][name]) for row in policies.values())] for name in names]
-            tables.append(Table(f"{kind}s", f"Success % by {kind}", [kind, *policies], rows))
-    if rows := [
-        [name, interval(row["difference"], "+.1f")] for name, row in policies.items() if row.get("difference")
-    ]:
-        tables.append(
-            Table("differences", "Paired by start", ["policy", f"success minus {first_name}, points"], rows)
-        )
-    crashes = [(name, crash) for name, row in policies.items() for crash in row.get("crashed", ())]
-    if rows := [[name, crash["task"] or "", str(crash["index"]), crash["cause"]] for name, crash in crashes]:
-        title = "Crashed, and left out of every figure"
-        tables.append(Table("crashes", title, ["policy", "task", "episode", "cause"], rows, labels=4))
-    return tables
 
 
 def _diagnosis(result: Result) -> list[Table]:
@@ -273,7 +248,7 @@ def fit_summaries(policies: Mapping[str, Result]) -> Table:
     rows = []
     for name, policy in policies.items():
         summary, held_out = policy["summary"], policy["summary"].get("held_out") or {}
-        errors = (quartiles(held_out.get(key)) for key in ("mean_error", "sd_error"))
+        errors = (error_quartiles(held_out, key) for key in ("mean_error", "sd_error"))
         counts = (number(summary.get(key), ",") for key in ("fitting_contexts", "teacher_samples"))
         rows.append([name, summary.get("recipe", ""), policy["readouts"]["covariance"], *counts, *errors])
     headers = ["policy", "recipe", "covariance", "contexts", "teacher samples", "mean error %", "SD error %"]

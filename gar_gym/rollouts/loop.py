@@ -5,29 +5,25 @@ from __future__ import annotations
 import multiprocessing
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from jaxtyping import Int
 
-from gar_gym.acting import Actor
+from gar_gym.acting import Actor, require_actor
+from gar_gym.rollouts import workers
+from gar_gym.rollouts.views import View
 from gar_gym.teachers.observations import take
 from gar_wrappers.layout import whole_number
+from gar_wrappers.nests import leaves
 from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start, member
+from gar_wrappers.stepping import require_factory
+from gar_wrappers.traces import Sketch, Trace, look_alike
 
-PATIENCE_SECONDS = 900
-
-
-class WorkerDiedError(ChildProcessError):
-    """A simulator's process died or hung. ``running`` are the episodes that were under way."""
-
-    def __init__(self, running: list[Start], hung: bool) -> None:
-        fate = f"gave no answer in {PATIENCE_SECONDS} s" if hung else "died"
-        super().__init__(f"The simulator's process {fate}.")
-        self.running = running
+Rows = Int[np.ndarray, " rows"]
 
 
 def rollout(
@@ -52,12 +48,24 @@ def rollout(
         record: Keep every step's observation and action.
         official_starts: Where a benchmark has initial states, start episode ``i`` from the i-th.
     """
+    require_actor(policy)
     require_factory(make_env)
+    identity_of(policy)
     indices = episodes if isinstance(episodes, Iterable) else range(whole_number("episodes", episodes))
-    waiting = (Start(None, int(index)) for index in indices)
-    queues = [chain([first], waiting) for first in islice(waiting, whole_number("num_envs", num_envs))]
     recording = Recording(steps=record, official_starts=official_starts)
+    queues = shared_queues(indices, num_envs)
     yield from run_queues(policy, {None: make_env}, queues, recording, seed, parallel, deterministic)
+
+
+def identity_of(policy: Actor) -> dict[str, Any]:
+    """Asking for it refuses a policy whose teacher has changed. One without it is known by what it does."""
+    return policy.identity() if hasattr(policy, "identity") else {"kind": type(policy).__name__}
+
+
+def shared_queues(indices: Iterable[int], num_envs: int) -> list[Iterator[Start]]:
+    """Whichever environment is free takes the next episode."""
+    waiting = (Start(None, int(index)) for index in indices)
+    return [chain([first], waiting) for first in islice(waiting, whole_number("num_envs", num_envs))]
 
 
 def run_queues(
@@ -66,8 +74,8 @@ def run_queues(
     queues: Sequence[Iterator[Start]],
     recording: Recording,
     seed: int,
-    parallel: bool,
-    deterministic: bool,
+    parallel: bool = False,
+    deterministic: bool = False,
     steady_batch: bool = False,
 ) -> Iterator[Episode]:
     """Give each queue an environment, which runs its episodes in turn.
@@ -79,87 +87,149 @@ def run_queues(
     firsts = {slot: first for slot, queue in enumerate(queues) if (first := next(queue, None))}
     if not firsts:
         return
-    slots, running = list(firsts), list(firsts.values())
-    rows_of_slots = np.zeros(len(queues), dtype=int)
-    rows_of_slots[slots] = range(len(slots))
-    members = [partial(member, tasks, start, recording, policy.wrapper) for start in running]
-    busy, starting = np.ones(len(slots), dtype=bool), np.ones(len(slots), dtype=bool)
-    decisions = np.zeros(len(slots), dtype=int)
-    chunks = np.zeros((len(slots), *policy.layout.shape), dtype=np.float32)
-
-    @contextmanager
-    def simulating() -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, ConnectionError, multiprocessing.TimeoutError) as error:
-            if not parallel:
-                raise
-            hung = isinstance(error, multiprocessing.TimeoutError)
-            raise WorkerDiedError([running[row] for row in np.flatnonzero(busy)], hung) from error
-
-    with _processes(members) if parallel else closing(_in_process(members)) as envs:
-        while busy.any():
-            if starting.any():
-                seeds = [_seed(seed, start, 0) % 2**31 for start in running]
-                with simulating():
-                    envs.set_attr("start", running)
-                    observations, _ = envs.reset(seed=seeds, options={"reset_mask": starting.copy()})
-                decisions[starting], starting[:] = 0, False
-            decisions += 1
-            active = np.flatnonzero(busy)
-            rows = rows_of_slots if steady_batch else active
-            seeds = [_seed(seed, running[row], decisions[row]) for row in rows]
-            planned = policy.act(take(observations, rows), deterministic, seeds)
-            chunks[active] = planned[np.array(slots)[active]] if steady_batch else planned
-            with simulating():
-                observations, *_, info = envs.step(chunks)
-            ended = np.flatnonzero(busy & info.get("_record", False))
-            yield from (info["record"][row] for row in ended)
+    members = [partial(member, tasks, start, recording, policy.wrapper) for start in firsts.values()]
+    with workers.processes(members) if parallel else workers.in_process(members) as envs:
+        width = len(queues) if steady_batch else None
+        run = _Run(policy, envs, firsts, recording, seed, deterministic, width)
+        run.begin(np.arange(len(firsts)))
+        if recording.traces:
+            run.require_independent_starts()
+        while run.busy.any():
+            ended = run.decide()
+            yield from ended.values()
             for row in ended:
-                following = next(queues[slots[row]], None)
-                busy[row] = starting[row] = following is not None
-                running[row] = following or running[row]
+                following = next(queues[run.slots[row]], None)
+                run.busy[row], run.running[row] = following is not None, following or run.running[row]
+            run.begin(np.array([row for row in ended if run.busy[row]], dtype=int))
 
 
-def require_factory(make_env: Any) -> None:
-    if not callable(make_env):
-        raise TypeError(
-            f"Expected a function that makes an environment, such as lambda: gym.make(...); got {make_env!r}."
-        )
-
-
-def _seed(seed: int, start: Start, decision: int) -> int:
-    """Decision 0 is the episode's start. A task counts by its name, so that other tasks do not matter."""
+def decision_seed(seed: int, start: Start, decision: int) -> int:
+    """A task counts by its name, so that other tasks do not matter."""
     task = () if start.task is None else (zlib.crc32(start.task.encode()),)
     sequence = np.random.SeedSequence(seed, spawn_key=(start.number, int(decision), *task))
     return int(sequence.generate_state(1, np.uint64)[0] >> np.uint64(1))
 
 
-def _in_process(members: list[Any]) -> Any:
-    envs = SyncVectorEnv(members)
-    if len({id(env.unwrapped) for env in envs.envs}) < len(members):
-        raise ValueError("make_env returned the same environment twice. It must make a new one at each call.")
-    return envs
+def reset_seed(seed: int, start: Start) -> int:
+    return decision_seed(seed, start, 0) % 2**31
 
 
-@contextmanager
-def _processes(members: list[Any]) -> Iterator[Any]:
-    try:
-        # Not fork: GL and CUDA contexts do not survive it.
-        envs = AsyncVectorEnv(members, shared_memory=False, context="spawn")
-    except (EOFError, ConnectionError) as error:
-        raise ChildProcessError(
-            "A worker process ended while it made its environment; its own message is above. A script that "
-            'starts workers needs an `if __name__ == "__main__":` guard.'
-        ) from error
-    for wait in ("reset_wait", "step_wait"):
-        setattr(envs, wait, partial(getattr(envs, wait), timeout=PATIENCE_SECONDS))
-    try:
-        yield envs
-        envs.close()
-    finally:
-        # After an error, closing would wait for an answer from workers that may be dead.
-        envs.closed = True
-        for process in envs.processes:
-            process.kill()
-            process.join()
+class _Run:
+    """Environments side by side, each a row. ``width`` is the size of a steady batch."""
+
+    def __init__(
+        self,
+        policy: Actor,
+        envs: Any,
+        firsts: Mapping[int, Start],
+        recording: Recording,
+        seed: int,
+        deterministic: bool,
+        width: int | None,
+    ) -> None:
+        self.slots, self.running, count = np.array(list(firsts)), list(firsts.values()), len(firsts)
+        self.busy, self._crashed = np.ones(count, dtype=bool), np.zeros(count, dtype=bool)
+        self._policy, self._envs, self._recording, self._view = policy, envs, recording, View.of(policy)
+        self._seed, self._deterministic, self._width = seed, deterministic, width
+        self._decisions = np.zeros(count, dtype=int)
+        self._traces: list[list[tuple[Sketch, np.ndarray]]] = [[] for _ in range(count)]
+        self._observations: Any = None
+
+    def begin(self, rows: Rows) -> None:
+        if not len(rows):
+            return
+        seeds, mask = [reset_seed(self._seed, start) for start in self.running], np.zeros_like(self.busy)
+        mask[rows], self._decisions[rows] = True, 0
+        for row in rows:
+            self._traces[row] = []
+        with self._simulating():
+            self._envs.set_attr("start", self.running)
+            self._observations, info = self._envs.reset(seed=seeds, options={"reset_mask": mask})
+        self._crashed[rows] = info.get("_record", np.zeros_like(mask))[rows]
+
+    def require_independent_starts(self) -> None:
+        """Copies that ignore the seed, and share a sequence of starts, would run each episode several times."""
+        rows = np.flatnonzero(~self._crashed)[:2]
+        if len(rows) < 2:
+            return
+        before = self._view.sketch(take(self._observations, rows))
+        if all(np.array_equal(*part) for part in before.values()):
+            self.begin(rows[:1])
+            if not self._crashed[rows[0]] and not look_alike(
+                before, self._view.sketch(take(self._observations, rows))
+            ):
+                raise ValueError(
+                    "The environment ignores reset(seed=), and every copy of it goes through the same starts, so "
+                    "episodes would be counted several times. Make its reset use the seed."
+                )
+
+    def decide(self) -> dict[int, Episode]:
+        """One chunk in each busy environment. Returns the episodes that ended, by row."""
+        self._decisions += 1
+        chunks = np.zeros((len(self.busy), *self._policy.layout.shape))
+        rows = np.flatnonzero(self.busy & ~self._crashed)
+        try:
+            planned = self._plan(rows, self._width)
+        except ValueError:
+            if not (faults := self._faults(rows)):
+                raise
+            rows = np.setdiff1d(rows, list(faults))
+            planned = self._plan(rows, self._width)
+            with self._simulating():
+                self._envs.set_attr("fault", [faults.get(row) for row in range(len(chunks))])
+        chunks[rows] = planned
+        if self._recording.traces and len(rows):
+            seen = self._view.sketch(take(self._observations, rows))
+            for place, row in enumerate(rows):
+                self._traces[row].append(({key: part[place] for key, part in seen.items()}, planned[place]))
+        with self._simulating():
+            self._observations, *_, info = self._envs.step(chunks)
+        ended = {row: info["record"][row] for row in np.flatnonzero(self.busy & info.get("_record", False))}
+        for row, episode in ended.items():
+            episode.trace = self._trace(row)
+        return ended
+
+    def _plan(self, rows: Rows, width: int | None) -> np.ndarray:
+        if not len(rows):
+            return np.zeros((0, *self._policy.layout.shape))
+        asked, places = rows, np.arange(len(rows))
+        if width:
+            asked, places = np.full(width, rows[0]), self.slots[rows]
+            asked[places] = rows
+        seeds = [decision_seed(self._seed, self.running[row], self._decisions[row]) for row in asked]
+        planned = np.asarray(self._policy.act(take(self._observations, asked), self._deterministic, seeds))
+        if not np.isfinite(planned).all():
+            raise ValueError("The policy's chunk contains NaN or infinity.")
+        return planned[places]
+
+    def _faults(self, rows: Rows) -> dict[int, str]:
+        """Why the policy refuses each row that it does. A sound first observation means a mistake, not a crash."""
+        faults = {}
+        for row in rows[:, None]:
+            try:
+                self._plan(row, None)
+            except ValueError as error:
+                numbers = [
+                    part for part in leaves(take(self._observations, row)) if isinstance(part, np.ndarray)
+                ]
+                decision, start = self._decisions[row[0]], self.running[row[0]]
+                is_mistake = decision == 1 and all(np.isfinite(part).all() for part in numbers)
+                if is_mistake or not self._recording.report_crashes:
+                    raise ValueError(f"{error} That was decision {decision} of {start}.") from error
+                faults[int(row[0])] = f"At decision {decision}: {error}"
+        return faults
+
+    def _trace(self, row: int) -> Trace | None:
+        return Trace.of(self._traces[row]) if self._traces[row] else None
+
+    @contextmanager
+    def _simulating(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError, multiprocessing.TimeoutError) as error:
+            if not hasattr(self._envs, "processes"):
+                raise
+            busy, dead = np.flatnonzero(self.busy), workers.dead_rows(self._envs)
+            traces = {self.running[row]: self._trace(row) for row in busy if row in dead}
+            hung = isinstance(error, multiprocessing.TimeoutError)
+            raise workers.WorkerDiedError([self.running[row] for row in busy], traces, hung) from error

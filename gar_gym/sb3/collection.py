@@ -17,8 +17,8 @@ from gar_gym.sb3.environments import takes_chunks
 from gar_gym.sb3.policies import Inputs, PriorPolicy
 from gar_gym.stepwise import with_history
 from gar_gym.teachers.observations import Batch, join, readers, take
+from gar_wrappers.flat import restored
 from gar_wrappers.history import FrameBuffer
-from gar_wrappers.text import restore_text
 
 Columns = Float[np.ndarray, "steps envs"]
 
@@ -93,6 +93,10 @@ class Collector:
             low, high = self._policy.interface.low, self._policy.interface.high
             actions = (self._queue if self._chunked else self._queue[columns, self._taken]).clip(low, high)
             observations, rewards, dones, infos = self._env.step(actions)
+            if not np.isfinite(rewards).all():
+                raise ValueError(
+                    f"The simulator's reward is NaN or infinite, in environment {np.argmin(np.isfinite(rewards))}."
+                )
             steps, earned = self._earned(rewards, infos)
             self._taken += steps
             self._due, self._starts = dones | (self._taken == self._layout.execute), dones
@@ -148,5 +152,5 @@ class Collector:
     def _read(
         self, observations: Any, buffers: list[FrameBuffer], starts: Bool[np.ndarray, " rows"]
     ) -> Batch:
-        batch, _ = self._reader.read(restore_text(observations, self._reader.space))
+        batch, _ = self._reader.read(restored(observations, self._reader.space))
         return with_history(buffers, batch, starts) if buffers else batch

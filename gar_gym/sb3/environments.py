@@ -13,10 +13,12 @@ from gymnasium import spaces
 from stable_baselines3.common import env_util
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 
-from gar_gym.acting import BasePolicy
+from gar_gym.acting import BasePolicy, require_actor
 from gar_wrappers import ActionLayout, History
+from gar_wrappers.flat import FlatObservations
+from gar_wrappers.nests import flatten
 from gar_wrappers.recorder import MakeEnv
-from gar_wrappers.text import TextAsBytes
+from gar_wrappers.stepping import Seeded, require_factory
 
 
 def make_vec_env(
@@ -27,22 +29,25 @@ def make_vec_env(
     parallel: bool = False,
     seed: int | None = None,
 ) -> VecEnv:
-    """Monitored environments, whose instructions Stable-Baselines3 can carry.
+    """Monitored environments, whose instructions and nested observations Stable-Baselines3 can carry.
 
     Args:
         chunks: Make them take this policy's chunks, for training. All then decide at once, and simulators
             draw only the frames that it sees. ``predict`` needs environments without it.
         parallel: Give each its own process.
     """
+    require_factory(make_env)
+    if chunks is not None:
+        require_actor(chunks)
     options: dict[str, Any] = {"vec_env_cls": SubprocVecEnv if parallel else DummyVecEnv, "seed": seed}
     return env_util.make_vec_env(
-        make_env, n_envs, wrapper_class=partial(_wrap, chunks and chunks.wrapper), **options
+        lambda: Seeded(make_env()), n_envs, wrapper_class=partial(_wrap, chunks and chunks.wrapper), **options
     )
 
 
 def _wrap(chunk: Any, monitored: Any) -> gym.Env:
     monitored.reads_images = False
-    return TextAsBytes(chunk(monitored) if chunk else monitored)
+    return FlatObservations(chunk(monitored) if chunk else monitored)
 
 
 @dataclass(frozen=True)
@@ -100,13 +105,14 @@ def match(env: VecEnv, prior: BasePolicy) -> Interface:
     frames = (prior.history.frames,) if chunked and prior.history else ()
     privileged: dict[str, gym.Space] = {}
     if isinstance(own, spaces.Dict):
-        if not isinstance(given, spaces.Dict) or own.keys() - given.keys():
-            raise ValueError(f"The prior reads the keys {list(own)}, and the environment gives {given}.")
-        for key in given.keys() - own.keys():
+        read = flatten(own)
+        if not isinstance(given, spaces.Dict) or read.keys() - given.keys():
+            raise ValueError(f"The prior reads the keys {list(read)}, and the environment gives {given}.")
+        for key in given.keys() - read.keys():
             shape = given[key].shape
             if isinstance(given[key], spaces.Box) and shape and given[key].dtype != np.uint8:
                 privileged[key] = spaces.Box(-np.inf, np.inf, shape[len(frames) :])
-        own = spaces.Dict({key: _fitted(key, part, given[key], frames) for key, part in own.items()})
+        own = _fitted_parts(own, given, frames)
     else:
         own = _fitted("observation", own, given, frames)
     assert isinstance(env.action_space, spaces.Box)
@@ -114,12 +120,25 @@ def match(env: VecEnv, prior: BasePolicy) -> Interface:
     return Interface(prior.layout, prior.history, own, dict(sorted(privileged.items())), low, high)
 
 
+def _fitted_parts(
+    own: spaces.Dict, given: spaces.Dict, frames: tuple[int, ...], path: str = ""
+) -> spaces.Dict:
+    """``given`` is flat."""
+    return spaces.Dict(
+        {
+            key: _fitted_parts(part, given, frames, f"{path}{key}/")
+            if isinstance(part, spaces.Dict)
+            else _fitted(path + key, part, given[path + key], frames)
+            for key, part in own.items()
+        }
+    )
+
+
 def _fitted(name: str, own: gym.Space, given: gym.Space, frames: tuple[int, ...]) -> gym.Space:
     """``own``; but for a picture, as the environment has it."""
     if isinstance(own, spaces.Text):
         return own
-    if own.shape is None:
-        raise ValueError(f"Stable-Baselines3 takes no nested observations, such as {name}.")
+    assert own.shape is not None
     if given.shape != (*frames, *own.shape):
         raise ValueError(
             f"The prior's {name} has shape {(*frames, *own.shape)}, and the environment's is {given}."

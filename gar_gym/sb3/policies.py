@@ -18,6 +18,7 @@ from gar_gym.modules import Standardizer, mlp
 from gar_gym.policy import GARPolicy
 from gar_gym.sb3.environments import Interface, channel_axis
 from gar_gym.teachers.observations import Batch
+from gar_wrappers.nests import flatten
 
 # What a decision's observation becomes in the rollout buffer. The epochs read nothing else.
 Inputs = dict[str, Tensor]
@@ -33,22 +34,17 @@ class ClippedStandardizer(Standardizer):
         return spread.where(spread > 1e-4 * (1 + self.mean.abs()), 1.0)
 
 
-def parts_of(space: Any) -> dict[str, Any]:
-    """A dict's parts by key, or a bare one under ``""``; of a space or of a batch."""
-    return dict(space.items()) if isinstance(space, dict | spaces.Dict) else {"": space}
-
-
 def vector_sizes(space: Any, frames: int) -> dict[str, int]:
     """The flat size, with history, of each part that is neither text nor a picture."""
     return {
         key: frames * int(np.prod(part.shape))
-        for key, part in parts_of(space).items()
+        for key, part in flatten(space).items()
         if part.shape is not None and not channel_axis(part.shape)
     }
 
 
 def flat_vectors(batch: Batch, keys: Sequence[str], rows: int) -> Float[Tensor, "rows size"]:
-    parts = [parts_of(batch)[key].reshape(rows, -1) for key in keys]
+    parts = [flatten(batch)[key].reshape(rows, -1) for key in keys]
     return torch.from_numpy(np.hstack([np.empty((rows, 0)), *parts], dtype=np.float32))
 
 
@@ -105,14 +101,16 @@ class PriorPolicy(policies.BasePolicy):
     def observe(self, batch: Batch) -> tuple[Inputs, ChunkDistribution]:
         """The one pass of the teacher for these decisions: their inputs, and the prior's distribution."""
         assert self.prior is not None
-        passed = self.prior.teacher_pass(self.prior.reader.read(batch)[0])
+        self.prior.glance(read := self.prior.reader.read(batch)[0])
+        passed = self.prior.teacher_pass(read)
         features, distribution = passed[0], self.prior.read_out(*passed)
         inputs = {
             "summary": self.prior.readouts.network.inputs(self.prior.readouts.standardize(features)),
             "vectors": flat_vectors(batch, list(self._vectors), len(features)),
             **self._actor_inputs(batch, passed, distribution),
         }
-        return {key: part.to(self.device) for key, part in inputs.items()}, distribution
+        narrowed = {key: part.float() if part.is_floating_point() else part for key, part in inputs.items()}
+        return {key: part.to(self.device) for key, part in narrowed.items()}, distribution
 
     def executed(self, actions: Tensor, prior: ChunkDistribution) -> Float[Tensor, "rows execute dim"]:
         """The environment's chunks for these actions."""
@@ -149,6 +147,7 @@ class PriorPolicy(policies.BasePolicy):
         self.observation_space = spaces.Dict(
             {"summary": floats(summary), "vectors": floats(vectors), **inputs}
         )
+        self.float()  # whatever torch's default type is
         self.optimizer = self.optimizer_class(self.parameters(), lr=learning_rate, **self.optimizer_kwargs)  # type: ignore[call-arg]
 
     def _chunks(self, actions: Tensor) -> Tensor:

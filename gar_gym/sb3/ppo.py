@@ -11,7 +11,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, ProgressBarCallback
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
 from gar_gym.acting import BasePolicy
 from gar_gym.policy import GARPolicy
@@ -23,8 +23,10 @@ from gar_gym.sb3.policies import Inputs
 from gar_gym.sb3.readout_policy import ReadoutPolicy
 from gar_gym.sb3.student_policy import Student, StudentPolicy
 from gar_gym.sb3.widening import Widening
+from gar_gym.teachers.fingerprint import contents
+from gar_wrappers.flat import FlatObservations, restored
 from gar_wrappers.layout import whole_number
-from gar_wrappers.text import TextAsBytes, restore_text
+from gar_wrappers.stepping import Seeded
 
 DECISIONS_PER_UPDATE = 2048
 _WARM_START_ROLLOUTS = 3
@@ -97,10 +99,19 @@ class PriorPPO(PPO):
         self._collector: Collector | None = None
         self._replay: CriticReplay | None = None
         self._actor: BasePolicy | None = None
+        self._teacher_contents: tuple[str, str] | None = None
         self.widening = Widening(max_widening if issubclass(kind, ReadoutPolicy) else 1)
         self._calibrated, self.prior_kl = False, 0.0
         options = kind.PPO_DEFAULTS | options | {"n_steps": n_steps or 2, "batch_size": batch_size or 2}
-        super().__init__(policy, env, device=device, _init_setup_model=False, **options)
+        # Given the environment, PPO would refuse unbounded actions, which only its own policies mind.
+        super().__init__(policy, None, device=device, _init_setup_model=False, **options)  # type: ignore[arg-type]
+        if env is not None:
+            self.observation_space, self.action_space, self.n_envs = (
+                env.observation_space,
+                env.action_space,
+                env.num_envs,
+            )
+            self.env, self._vec_normalize_env = env, unwrap_vec_normalize(env)
         if _init_setup_model:
             assert prior is not None
             readouts = prior.readouts
@@ -121,10 +132,15 @@ class PriorPPO(PPO):
             options["custom_objects"] = own | (options.get("custom_objects") or {})
         return super().load(path, env, device, prior=prior, **options)
 
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        self._require_own_prior()
+        super().save(*args, **kwargs)
+
     def to_gar(self) -> GARPolicy:
         """The fine-tuned readouts as they are now, on the prior's teacher."""
         if not isinstance(self.policy, ReadoutPolicy):
             raise TypeError("Only a ReadoutPolicy is a GAR. For a student, use to_policy().")
+        self._require_own_prior()
         tuned = self.policy.to_gar(self.seed)
         tuned.readouts.summary = {"recipe": "fine-tuned by PPO", "simulator_steps": self.num_timesteps}
         return tuned
@@ -146,13 +162,13 @@ class PriorPPO(PPO):
         """One clipped action for each of the plain environment's observations.
 
         Pass back the ``state``, which holds the queued actions and the history; without it, each call plans
-        afresh. ``episode_start`` is true where an observation is its episode's first.
+        afresh. With it, ``episode_start`` must say where an observation is its episode's first.
         """
         actor = self.to_policy().stepwise()
         if state is not None:
             actor.state = state
-        starts = False if episode_start is None else episode_start
-        action = actor.act(restore_text(observation, self.interface.space), starts, deterministic)
+        starts = True if state is None and episode_start is None else episode_start
+        action = actor.act(restored(observation, self.interface.space), starts, deterministic)
         return action.clip(self.interface.low, self.interface.high), actor.state
 
     def collect_rollouts(
@@ -241,8 +257,7 @@ class PriorPPO(PPO):
         if prior is None and not is_student:
             raise ValueError("A ReadoutPolicy runs on its prior: PriorPPO.load(path, prior=policy).")
         if prior is not None:
-            if prior.readouts_digest() != self._prior_digest:
-                raise ValueError("This model was trained with another prior.")
+            self._require_own_prior()
             self.device = prior.teacher.device  # where its distributions are
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
@@ -256,6 +271,17 @@ class PriorPPO(PPO):
             super()._setup_model()
         finally:
             self.observation_space, self.action_space, self.policy_class = usual
+
+    def _require_own_prior(self, unless_untouched: bool = False) -> None:
+        """``learn`` may be called for every rollout, so it runs the teacher only if that has been touched."""
+        if (prior := self.prior) is None:
+            return
+        if prior.readouts_digest() != self._prior_digest:
+            raise ValueError("This model was trained with another prior: their readouts differ.")
+        now = contents(prior.eager_teacher)
+        if not (unless_untouched and now == self._teacher_contents):
+            prior.require_own_teacher()
+        self._teacher_contents = now
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "") -> None:
         """The model goes where the teacher is."""
@@ -272,6 +298,7 @@ class PriorPPO(PPO):
             raise ValueError(
                 "Learning needs an environment and the prior: PriorPPO.load(path, env, prior=policy)."
             )
+        self._require_own_prior(unless_untouched=True)
         if match(self.env, self.prior).whole_space != self.interface.whole_space:
             raise ValueError(f"This model was made for observations in {self.interface.whole_space}.")
         for each in _members(callback):
@@ -288,7 +315,7 @@ class PriorPPO(PPO):
         self._collector = None
 
     def _excluded_save_params(self) -> list[str]:
-        own = ["prior", "_collector", "_replay", "_actor", "_custom_logger"]
+        own = ["prior", "_collector", "_replay", "_actor", "_teacher_contents", "_custom_logger"]
         return [*super()._excluded_save_params(), *own]
 
     @staticmethod
@@ -296,11 +323,11 @@ class PriorPPO(PPO):
         """Unlike PPO's, it leaves images channels last, as the teacher takes them."""
         if isinstance(env, VecEnv):
             return env
-        if not isinstance(env, gym.Env):
+        if isinstance(env, gym.vector.VectorEnv) or not hasattr(env, "step"):
             raise TypeError(
                 f"env must be a Gymnasium Env or a VecEnv (see make_vec_env), got {type(env).__name__}."
             )
-        return DummyVecEnv([lambda: TextAsBytes(Monitor(env))])
+        return DummyVecEnv([lambda: FlatObservations(Monitor(Seeded(env)))])
 
 
 def _members(callback: Any) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from copy import deepcopy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
 from gar_gym.acting import BasePolicy
+from gar_gym.arrays import digest
 from gar_gym.distributions import ChunkDistribution, Coordinates
 from gar_gym.modules import mlp
 from gar_gym.policy import GARPolicy
+from gar_gym.readouts import Readouts
 from gar_gym.readouts.correlations import ChainGrid
 from gar_gym.readouts.residual import ResidualNetwork
 from gar_gym.sb3.environments import Interface, channel_axis
@@ -26,12 +29,11 @@ from gar_gym.sb3.policies import (
     PriorPolicy,
     flat_vectors,
     floats,
-    parts_of,
     vector_sizes,
 )
 from gar_gym.teachers.encoders import WORD_BUCKETS, word_counts
-from gar_gym.teachers.fingerprint import digest
 from gar_gym.teachers.observations import Batch, batch_size
+from gar_wrappers.nests import flatten
 
 _IMITATION_EPOCHS, _IMITATION_BATCH, _MOST_IMITATION_UPDATES = 150, 128, 1500
 _LATENT_UNIT = 2.5
@@ -67,7 +69,7 @@ class StudentPolicy(PriorPolicy):
         **options: Any,
     ) -> None:
         super().__init__(interface, prior, **options)
-        (width, summary, constant), shape, parts = sizes, interface.layout.shape, parts_of(interface.space)
+        (width, summary, constant), shape, parts = sizes, interface.layout.shape, flatten(interface.space)
         self._own_vectors = vector_sizes(interface.space, self.frames)
         self._texts = [key for key, part in parts.items() if part.shape is None]
         state = sum(self._own_vectors.values()) + len(self._texts) * WORD_BUCKETS
@@ -107,14 +109,14 @@ class StudentPolicy(PriorPolicy):
 
     def seen(self, batch: Batch) -> Inputs:
         """What the student itself reads."""
-        rows, parts = batch_size(batch), parts_of(batch)
+        rows, parts = batch_size(batch), flatten(batch)
         state = [
             flat_vectors(batch, list(self._own_vectors), rows),
             *(word_counts(parts[key]) for key in self._texts),
         ]
         inputs = {"state": torch.cat(state, dim=1)}
         for key, space in self._pictures.items():
-            own = parts_of(self.interface.space)[key.removeprefix("picture ")]
+            own = flatten(self.interface.space)[key.removeprefix("picture ")]
             pictures = torch.from_numpy(parts[key.removeprefix("picture ")])
             if pictures.dtype != torch.uint8:
                 low, high = float(own.low.min()), float(own.high.max())
@@ -173,8 +175,16 @@ class StudentPolicy(PriorPolicy):
     @torch.no_grad()
     def _prior_distribution(self, inputs: Inputs) -> ChunkDistribution:
         assert self.prior is not None
-        scale = self.prior.teacher.scale
-        return self.prior.read_out(inputs["features"], inputs["one_step"], scale, inputs["offset"])
+        readouts = self._readouts_in_float32(self.prior)
+        gaussian, commands = readouts(inputs["features"], inputs["one_step"])
+        return ChunkDistribution(
+            gaussian, commands, readouts.coordinates, self.prior.teacher.scale, inputs["offset"]
+        )
+
+    @staticmethod
+    def _readouts_in_float32(prior: GARPolicy) -> Readouts:
+        is_wide = prior.readouts.feature_mean.dtype is torch.float64
+        return deepcopy(prior.readouts).float() if is_wide else prior.readouts
 
 
 class Student(BasePolicy):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -38,8 +39,8 @@ class Batcher:
         self._waiting: list[_Job] = []
         self.stopped = threading.Event()
 
-    def answer(self, request: Request) -> dict[str, np.ndarray]:
-        """Called by each client's thread, which waits for ``work``."""
+    def answer(self, request: Request, waiting: Callable[[], None] = lambda: None) -> dict[str, np.ndarray]:
+        """Called by each client's thread, which waits for ``work`` and calls ``waiting`` now and then."""
         if request.method != "act" and not isinstance(self._policy, GARPolicy):
             raise ValueError(
                 f"Only GAR has {request.method}, and this server has a {type(self._policy).__name__}."
@@ -52,6 +53,7 @@ class Batcher:
         while not wait([job.result], POLL_SECONDS).done:
             if self.stopped.is_set():
                 raise RuntimeError("The server is stopping.")
+            waiting()
         return {
             key: np.asarray(part[0]) if request.single else part for key, part in job.result.result().items()
         }

@@ -17,7 +17,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from gar_gym.acting import BasePolicy
+from gar_gym.acting import BasePolicy, require_actor
 from gar_gym.serving.batching import Batcher
 from gar_gym.serving.requests import read_request
 from gar_wrappers import wire
@@ -25,6 +25,7 @@ from gar_wrappers.extras import import_extra
 from gar_wrappers.layout import whole_number
 
 MAX_MESSAGE_BYTES = 64 * 2**20
+_HEARTBEAT_SECONDS, _LEAST_LOAD = 0.5, 0.1
 _log = logging.getLogger(__name__)
 
 
@@ -55,6 +56,7 @@ class PolicyServer:
         import_extra("websockets", "serve", "Serving a policy")
         from websockets.sync.server import serve
 
+        require_actor(policy)
         self._key = api_key or os.environ.get(wire.KEY_VARIABLE)
         family, address = listening_address(host, port, self._key)
         self._policy, self._batcher = policy, Batcher(policy, whole_number("max_batch", max_batch))
@@ -121,10 +123,12 @@ class PolicyServer:
         with suppress(ConnectionClosed):
             connection.send(self._greeting)
             timing: dict[str, float] = {}
+            wants_heartbeats = wire.HEARTBEAT_HEADER in connection.request.headers
             for message in connection:
                 start = time.perf_counter()
                 try:
-                    reply = self._batcher.answer(read_request(message, self._policy.reader))
+                    request = read_request(message, self._policy.reader)
+                    reply = self._batcher.answer(request, *[_Heartbeat(connection)] * wants_heartbeats)
                 except Exception as error:
                     # As openpi does: the cause as text, and then the end. The traceback stays here.
                     _log.warning(
@@ -137,6 +141,19 @@ class PolicyServer:
                 connection.send(wire.pack({**reply, "server_timing": timing}))
                 timing["prev_total_ms"] = 1000 * (time.perf_counter() - start)
         self._clients.discard(connection)
+
+
+class _Heartbeat:
+    """Tells a waiting client that this process is still computing. A stalled one uses no processor time."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection, self._checked, self._used = connection, time.monotonic(), sum(os.times()[:4])
+
+    def __call__(self) -> None:
+        if (now := time.monotonic()) - self._checked >= _HEARTBEAT_SECONDS:
+            if (used := sum(os.times()[:4])) - self._used > _LEAST_LOAD * (now - self._checked):
+                self._connection.send(wire.HEARTBEAT)
+            self._checked, self._used = now, used
 
 
 def listening_address(host: str, port: int, key: str | None) -> tuple[socket.AddressFamily, Any]:

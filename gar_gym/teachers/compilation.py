@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from copy import copy
 from itertools import count
 from threading import current_thread
@@ -13,11 +14,12 @@ from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from gar_gym.teachers.flow import FlowTeacher
 from gar_gym.teachers.observations import Batch
+from gar_gym.teachers.watch import Watch
 from gar_wrappers.nests import leaves, map_leaves
 
 _NUMBERS = count()
@@ -41,7 +43,7 @@ class Graph:
         if self._teacher.device.type != "cuda" or current_thread().name.startswith(_CUDA_THREAD_NAME):
             return self._run(*args, **kwargs)
         run = torch.set_grad_enabled(torch.is_grad_enabled())(self._run)
-        return _CUDA_THREAD.submit(run, *args, **kwargs).result()
+        return _CUDA_THREAD.submit(copy_context().run, run, *args, **kwargs).result()
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         device = self._teacher.device
@@ -61,7 +63,7 @@ class WholeGraph(Graph):
     """A function of a batch without text. Encoder, passes and readouts become one graph.
 
     On a CPU it is one call into C++, with the weights packed in, and with what depends only on the fixed
-    noise and time worked out beforehand.
+    noise and time worked out beforehand. So it refuses to run once the teacher, or ``modules``, have changed.
     """
 
     OPTIONS: ClassVar[dict[str, Any]] = {
@@ -70,14 +72,26 @@ class WholeGraph(Graph):
         "cpu": {"cpp_wrapper": True, "size_asserts": False, "cpp.min_chunk_size": 16384},
     }
 
+    def __init__(
+        self, function: Callable[..., Any], teacher: FlowTeacher, modules: Sequence[nn.Module]
+    ) -> None:
+        super().__init__(function, teacher)
+        self._modules = modules
+        self._watches: dict[torch.device, Watch] = {}
+
     def _run(self, batch: Batch, *args: Any, **kwargs: Any) -> Any:
         import torch._inductor.config  # slow to import
 
         teacher = self._teacher
+        if (watch := self._watches.get(device := teacher.device)) is None:
+            self._compiled.clear()
+            self._watches = {device: teacher.watch(*self._modules)}
+        elif not watch.seems_quiet():
+            raise ValueError("The weights have changed since this policy was compiled. Call compile() again.")
         with teacher.frozen(), teacher.tap.listening():
             teacher.unchecked.clear()
             config = torch._inductor.config  # tracing reads it, so no option of compile can carry it
-            usual, config.freezing = config.freezing, teacher.device.type == "cpu"
+            usual, config.freezing = config.freezing, device.type == "cpu"
             try:
                 result = super()._run(map_leaves(torch.from_numpy, batch), *args, **kwargs)
             finally:

@@ -24,7 +24,7 @@ WORD_BUCKETS = 128
 
 def word_counts(texts: Sequence[str]) -> Float[Tensor, "texts buckets"]:
     """How often each word, and each pair of neighbouring words, occurs; hashed, so with no vocabulary."""
-    counts = {text: torch.zeros(WORD_BUCKETS) for text in texts}
+    counts = {text: torch.zeros(WORD_BUCKETS, dtype=torch.float32) for text in texts}
     for text, row in counts.items():
         words = text.lower().split()
         for term in (*words, *map(" ".join, pairwise(words))):
@@ -126,6 +126,18 @@ class ObservationEncoder(nn.Module):
         """Take input statistics from a sample of single frames."""
         for key, part in zip(self.shapes, self._parts, strict=True):
             part.standardize.calibrate(part.rows(frames[key]))
+
+    def pixel_ranges(self) -> dict[str, list[int]]:
+        """Of the colour pictures, as their statistics show. Teachers of format 1 do not record them."""
+        ranges = {}
+        for (key, shape), part in zip(self.shapes.items(), self._parts, strict=True):
+            if len(shape) == 3 and 3 in (shape[0], shape[2]):
+                mean, spread = part.standardize.mean, part.standardize.spread
+                if mean.min() >= 0 and 4 < mean.mean() <= 255:
+                    ranges[key] = [0, 255]
+                elif mean.abs().max() <= 1 and spread.max() < 1:
+                    ranges[key] = [-1, 1]
+        return ranges
 
     def forward(self, observations: Mapping[str, Tensor]) -> Float[Tensor, "batch width"]:
         codes = [

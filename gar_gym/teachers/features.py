@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,55 +16,76 @@ from gar_wrappers.layout import ActionLayout
 
 
 class FeatureTap:
-    """Reads the input of ``projection``, whose Batch, Token and Feature axes are in the order ``axes``."""
+    """Reads the input of ``projection``, whose Batch, Token and Feature axes are in the order ``axes``.
+
+    Under guidance the projection runs several times, or once on several copies of the batch. The features of
+    each are then laid side by side, in order.
+
+    Attributes:
+        width: How many features each of those had, in the last step.
+    """
 
     def __init__(self, projection: nn.Module, axes: str | None, layout: ActionLayout) -> None:
         layers = [module for module in projection.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
         self.axes = axes or ("BFT" if layers and isinstance(layers[0], nn.Conv1d) else "BTF")
         if sorted(self.axes) != sorted("BTF"):
             raise ValueError(f"feature_axes must be an order of B, T and F, got {axes!r}.")
-        self.projection, self._layout = projection, layout
-        self._heard: Any = None
+        self.projection, self._layout, self.width = projection, layout, 0
+        self._heard: tuple[Tensor, ...] = ()
+        self._forward: Any = None
 
-    def listening(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def listening(self) -> Iterator[None]:
         """``during`` enters it by itself, except within a compiled graph."""
-        if self.projection.forward == self._record:
-            return nullcontext()
+        if self._forward is not None:
+            yield
+            return
         self._forward = self.projection.forward
-        return overridden({self.projection: self._record})
+        try:
+            with overridden({self.projection: self._record}):
+                yield
+        finally:
+            self._forward = None
 
     def during(self, step: Callable[[], Tensor]) -> tuple[Float[Tensor, "batch execute features"], Tensor]:
-        """Run ``step``, and return the executed positions' features and its result."""
-        self._heard = None
+        """Run ``step`` on a frozen teacher, and return the executed positions' features and its result."""
+        self._heard = ()
         if is_dynamo_compiling():
             result = step()
         else:
             with self.listening():
                 result = step()
-        heard, self._heard = self._heard, None
-        if heard is None:
+        heard, self._heard = self._heard, ()
+        if not heard:
             raise ValueError(
                 f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
                 "module that velocity() calls last, as module(features) rather than through its weights."
             )
+        alike = [each for each in heard if each.shape == heard[-1].shape]
+        parts = [part for each in alike for part in self._arrange(each, len(result))]
+        if not is_dynamo_compiling():
+            self.width = parts[-1].shape[-1]
+        features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         # On a GPU they may lie in a CUDA graph's memory, which its next run writes over.
-        return self._arrange(heard, len(result)).to(torch.float32, copy=heard.is_cuda), result
+        return features.to(torch.float32, copy=features.is_cuda), result
 
     def _record(self, *args: Any, **kwargs: Any) -> Any:
-        self._heard = args[0] if args else next(iter(kwargs.values()))
+        self._heard += (args[0] if args else next(iter(kwargs.values())),)
         return self._forward(*args, **kwargs)
 
-    def _arrange(self, given: Tensor, count: int) -> Tensor:
+    def _arrange(self, given: Tensor, count: int) -> tuple[Tensor, ...]:
+        """For each copy of the batch."""
         features, horizon, execute = given, self._layout.horizon, self._layout.execute
-        if given.ndim == 2 and len(given) == count:
-            return given[:, None].expand(-1, execute, -1)
-        if given.ndim == 2 and len(given) == count * horizon:
-            features = given.reshape(count, horizon, -1)
+        if given.ndim == 2 and len(given) != count and len(given) % (count * horizon) == 0:
+            features = given.reshape(-1, horizon, given.shape[1])
+        elif given.ndim == 2:
+            features = given[:, None].expand(-1, horizon, -1)
         elif given.ndim == 3 and self.axes != "BTF":
             features = given.permute([self.axes.index(axis) for axis in "BTF"])
-        if features.ndim != 3 or len(features) != count or features.shape[1] < horizon:
+        if features.ndim != 3 or len(features) % count or features.shape[1] < horizon:
             raise ValueError(
                 f"The projection's input has shape {tuple(given.shape)}, which as {self.axes} is not "
                 f"{count} rows of at least {horizon} tokens. Check projection and feature_axes."
             )
-        return features.narrow(1, -horizon, execute)
+        features = features.narrow(1, -horizon, execute)
+        return (features,) if len(features) == count else features.split(count)

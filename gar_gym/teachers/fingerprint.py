@@ -1,51 +1,43 @@
-"""Telling one teacher from another."""
+"""Telling one teacher from another: by its weights and settings, and by what it does."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterable, Mapping
+import math
+import sys
+import warnings
+from collections.abc import Mapping
 from dataclasses import asdict
+from types import FunctionType
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium import spaces
-from torch import Tensor
+from torch import Tensor, nn
 
+from gar_gym.arrays import digest
+from gar_gym.teachers import format_1, probes
 from gar_gym.teachers.flow import FlowTeacher
-from gar_gym.teachers.observations import to_tensors
+from gar_gym.teachers.responses import responses
+from gar_wrappers import identity
+from gar_wrappers.contents import content_hash, reachable
+from gar_wrappers.nests import leaves
 
-_RESPONSE = "its response to a test input (encode, velocity)"
-
-
-def digest(tensors: Iterable[Tensor]) -> str:
-    """SHA-256 of the tensors' shapes, types and values."""
-    hasher = hashlib.sha256()
-    for tensor in tensors:
-        hasher.update(f"{tuple(tensor.shape)}{tensor.dtype}".encode())
-        hasher.update(
-            torch.empty(tensor.numel(), dtype=tensor.dtype)
-            .copy_(tensor.detach().flatten())
-            .view(torch.uint8)
-            .numpy()
-            .data
-        )
-    return hasher.hexdigest()
+_ACTIONS = "its actions on test inputs"
+_FEWEST_PROBES, _MOST_PROBES = 2, 33
+# A large model, or large pictures, get fewer probes: so many weights, or numbers, over all of them.
+_WEIGHT_BUDGET, _INPUT_BUDGET = 1_400_000_000, 4_000_000
 
 
 def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
     """What readouts depend on, as JSON. Its keys are worded for an error message."""
-    model = teacher.model
+    behaviour, model = _behaviour(teacher), teacher.model
     path = next((name for name, module in model.named_modules() if module is teacher.tap.projection), "")
     fixed = [teacher.scale, teacher.offset] if isinstance(teacher.offset, Tensor) else [teacher.scale]
     layout = asdict(teacher.layout)
     return {
-        "weights": digest(value for value in model.state_dict().values() if isinstance(value, Tensor)),
+        "weights": _weights(model),
         "normalisation (scale, offset)": digest(fixed),
-        "normalisation (offset and decode functions)": _function_outputs(teacher),
         **({"normalisation (statistics)": digest(teacher.statistics)} if teacher.statistics else {}),
-        _RESPONSE: _response(teacher),
         "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
         "feature_axes": teacher.tap.axes,
         "num_steps": teacher.num_steps,
@@ -53,69 +45,84 @@ def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
         "noise_dim": teacher.noise_shape[1],
         "history": teacher.history and asdict(teacher.history),
         "layout": {**layout, "commands": list(layout["commands"])},
+        **behaviour,
+        **format_1.responses(teacher),
     }
 
 
-def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """The keys at which two fingerprints differ by more than devices round."""
-
-    def same(key: str, ours: Any, theirs: Any) -> bool:
-        if key == _RESPONSE and ours and theirs:
-            tolerance = 0.01 if ours["exact"] else 0.1
-            ours, theirs = np.array(ours["values"]), np.array(theirs["values"])
-            return ours.shape == theirs.shape and bool(
-                np.linalg.norm(ours - theirs) <= tolerance * np.linalg.norm(ours)
-            )
-        if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-            return np.allclose(ours, theirs, rtol=1e-4, atol=1e-7)
-        return key == _RESPONSE or bool(ours == theirs)
-
-    return [key for key, value in first.items() if not same(key, value, second.get(key))]
-
-
-def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> None:
-    """Refuse a teacher whose fingerprint is not ``recorded``."""
-    changed = differences(fingerprint(teacher), recorded)
-    if changed:
+def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse a teacher that is not the ``recorded`` one. Returns that record, with what format 1 left out."""
+    current = fingerprint(teacher)
+    if _ACTIONS not in recorded and (moved := format_1.moved_thresholds(recorded["layout"], teacher.layout)):
+        warnings.warn(
+            f"This policy's commands at {moved} were fitted to a threshold of 0, which was gar-gym 0.2's default, "
+            "and it acts as it did there. If the teacher's outputs are off and on themselves, distil it again.",
+            stacklevel=2,
+        )
+        recorded = {**recorded, "layout": current["layout"]}
+    if changed := identity.differences(recorded, current):
         raise ValueError(
             f"These readouts were fitted to another teacher: this one differs in {', '.join(changed)}. "
-            "Load their own teacher, in the same dtype, or distil this one."
+            "Restore or load their own teacher, in the same dtype, or distil this one."
         )
+    return {**current, **recorded}
 
 
-def _response(teacher: FlowTeacher) -> dict[str, Any] | None:
-    """This shows what the weights cannot, such as a normalisation written into ``encode``."""
-    try:
-        outputs = teacher.probe(
-            teacher.reader.read_one(_made_up(teacher.reader.space)), torch.zeros(teacher.noise_shape)
+def contents(teacher: FlowTeacher) -> tuple[str, str]:
+    """Its weights and its code, by which a change shows without running it. They may differ and change nothing."""
+    return _weights(teacher.model), _code(teacher)
+
+
+def probe_count(teacher: FlowTeacher) -> int:
+    """How many observations a check of this teacher can afford."""
+    weights = sum(parameter.numel() for parameter in teacher.model.parameters())
+    inputs = sum(math.prod(part.shape or ()) for part in leaves(teacher.reader.space))
+    return max(min(_MOST_PROBES, _WEIGHT_BUDGET // max(weights, 1), _INPUT_BUDGET // inputs), _FEWEST_PROBES)
+
+
+def _weights(model: nn.Module) -> str:
+    return digest(value for value in model.state_dict().values() if isinstance(value, Tensor))
+
+
+def _behaviour(teacher: FlowTeacher) -> dict[str, Any]:
+    """This shows what the weights cannot: preprocessing, the sampler, and modules outside the model."""
+    space, count = teacher.reader.space, probe_count(teacher)
+    batch, rows = probes.varied(space, count), None
+    if teacher.device.type != "cpu":  # there, an index that is out of range ends the process
+        rows = np.flatnonzero([probes.is_mild(row) for row in range(count)])
+        responses(teacher, batch, rows[:1])
+        rows = None if teacher.inspection and not teacher.inspection.indexes_by_floats else rows
+    found = {_ACTIONS: responses(teacher, batch, rows)}
+    if _is_bounded(space) and (count == _MOST_PROBES or not any(found[_ACTIONS]["measured"])):
+        # Keyed by the bounds, so that the same teacher under other bounds is judged without these.
+        bounded = probes.varied(space, count // 2, within_bounds=True)
+        key = digest(torch.from_numpy(part) for part in leaves(bounded) if isinstance(part, np.ndarray))
+        found[f"its actions within its bounds ({key[:8]})"] = responses(
+            teacher, bounded, rows if rows is None else rows[rows < count // 2]
         )
-    except Exception:  # a model may well reject a made-up input; real faults show on real ones
-        return None
-    values = torch.cat([output[0].mean(0)[:16] for output in outputs]).nan_to_num().tolist()
-    return {
-        "exact": teacher.is_precise,
-        "values": [float(f"{value:.4g}") for value in values],
-    }
+    accepts = any(any(each["measured"]) for each in found.values())
+    # A model that rejects every made-up observation can only be known by its code.
+    code = {} if accepts else {f"its code, in Python 3.{sys.version_info.minor}": _code(teacher)}
+    return {**found, "whether it accepts test inputs": accepts, **code}
 
 
-def _function_outputs(teacher: FlowTeacher) -> list[float]:
-    """Functions cannot be hashed, so each is known by its channel means on one made-up input."""
-    batch, outputs = teacher.reader.read_one(_made_up(teacher.reader.space)), []
-    with teacher.frozen():
-        if callable(teacher.offset):
-            outputs.append(torch.as_tensor(teacher.offset(to_tensors(batch, teacher.device, torch.float32))))
-        if teacher.decode is not None:
-            x = torch.linspace(-1.5, 2.5, int(np.prod(teacher.noise_shape)), device=teacher.device)
-            observations = to_tensors(batch, teacher.device, torch.float32)
-            outputs.append(teacher.decode(x.view(1, *teacher.noise_shape), observations))
-    means = [torch.atleast_2d(output).float().nan_to_num().flatten(0, -2).mean(0) for output in outputs]
-    return [float(f"{value:.6g}") for mean in means for value in mean.tolist()]
+def _is_bounded(space: Any) -> bool:
+    return any(
+        part.dtype is not None and part.dtype.kind == "f" and (part.bounded_below & part.bounded_above).any()
+        for part in leaves(space)
+    )
 
 
-def _made_up(space: gym.Space) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _made_up(part) for key, part in space.items()}
-    if space.shape is None:
-        return "text"
-    ramp = np.linspace(0.1, 0.9, int(np.prod(space.shape))).reshape(space.shape)
-    return (255 * ramp if space.dtype == np.uint8 else ramp).astype(space.dtype)
+def _code(teacher: FlowTeacher) -> str:
+    """Its functions, and the values that they can reach. Whole numbers are left out, as they may be counters."""
+    roots = {name: getattr(teacher, name) for name in teacher.FUNCTIONS} | {"class": type(teacher)}
+    parts = []
+    for _, each in reachable(roots, lambda each: each is teacher or isinstance(each, nn.Module)):
+        if isinstance(each, nn.Module):
+            settings = [
+                part for module in each.modules() for part in vars(module).values() if isinstance(part, float)
+            ]
+            parts.append((settings, each is not teacher.model and _weights(each)))
+        elif isinstance(each, FunctionType | float | np.ndarray | Tensor):
+            parts.append(([], content_hash(each)))
+    return content_hash(repr(parts))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any
 
 import gymnasium as gym
@@ -15,11 +16,16 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from gar_gym.teachers.features import FeatureTap
-from gar_gym.teachers.frozen import frozen
+from gar_gym.teachers.frozen import Freezer
+from gar_gym.teachers.inspection import Inspection, reachable_modules
 from gar_gym.teachers.observations import Batch, batch_size, readers, take, to_tensors
 from gar_gym.teachers.units import executed_offset, per_coordinate
+from gar_gym.teachers.watch import Watch
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
+
+# Made-up observations may well overflow, and one that does should not fail its batch.
+ALLOWS_NAN = ContextVar("allows_nan", default=False)
 
 
 class FlowTeacher:
@@ -28,7 +34,8 @@ class FlowTeacher:
     ``x`` is said to be in *teacher units*, and the action in *environment units*.
 
     Args:
-        model: The module that holds the weights. Its weights, mode and hooks are left as they are.
+        model: The module that holds the weights. Its weights, mode and hooks are left as they are, and so
+            are those of any other module that the functions use.
         encode: A batch of observations (a tensor, or a dict of tensors and lists of strings) to the
             condition: a tensor, or a nest of tensors, with a leading batch axis.
         velocity: ``(condition, x [B, horizon, noise_dim], t [B])`` to a velocity shaped like ``x``.
@@ -49,11 +56,16 @@ class FlowTeacher:
         decode: ``(x, observations)`` to ``[B, horizon, dim]``, for decoding that is not affine. It runs
             before ``scale`` and ``offset``, and the Gaussian is fitted to its output.
         dtype: The type of the floats that ``encode`` and ``velocity`` receive; by default the model's.
+        reference: ``(observations, noise [B, horizon, noise_dim])`` to ``[B, horizon, dim]`` in environment
+            units: your own sampler, which ``verify`` compares with this one.
     """
 
+    FUNCTIONS = "encode", "velocity", "offset", "decode"
+    _SETTINGS = "model", "tap", "scale", "num_steps", "noise_at", "layout", "history", "reference"
     # Tensors outside the model that its preprocessing depends on, and whether it runs under autocast.
     statistics: Sequence[Tensor] = ()
     autocasts = False
+    _own_noise_shape: tuple[int, int] | None = None
     # The name and options that open it again, if it was opened by name.
     origin: dict[str, Any] | None = None
 
@@ -75,6 +87,7 @@ class FlowTeacher:
         history: History | tuple[int, int] | None = None,
         decode: Callable[[Tensor, Any], Tensor] | None = None,
         dtype: torch.dtype | None = None,
+        reference: Callable[[Any, Tensor], Any] | None = None,
     ) -> None:
         for name, value, kind in (
             ("model", model, nn.Module),
@@ -83,10 +96,18 @@ class FlowTeacher:
         ):
             if not isinstance(value, kind):
                 raise TypeError(f"{name} must be an instance of {kind.__name__}, got {type(value).__name__}.")
+        for name, function in (
+            ("encode", encode),
+            ("velocity", velocity),
+            ("decode", decode),
+            ("reference", reference),
+        ):
+            if not callable(function) and (function is not None or name in ("encode", "velocity")):
+                raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
         if noise_at not in (0, 1):
             raise ValueError(f"noise_at must be 0 or 1, the time at which x is pure noise; got {noise_at!r}.")
         self.model, self.layout, self.tap = model, layout, FeatureTap(projection, feature_axes, layout)
-        self.encode, self.velocity, self.decode = encode, velocity, decode
+        self.encode, self.velocity, self.decode, self.reference = encode, velocity, decode, reference
         self.num_steps, self.noise_at = whole_number("num_steps", num_steps), noise_at
         width = layout.dim if noise_dim is None else noise_dim
         self.noise_shape = (layout.horizon, whole_number("noise_dim", width, 1 if decode else layout.dim))
@@ -96,14 +117,15 @@ class FlowTeacher:
         self.scale = per_coordinate("scale", scale, layout)
         self.offset = offset if callable(offset) else per_coordinate("offset", offset, layout)
         self._dtype = dtype
-        self._modules = list(model.modules())
+        self.inspection: Inspection | None = None
+        self.freezer = Freezer(reachable_modules(self))
         self.unchecked: list[Tensor] = []  # sums that a compiled graph leaves for its caller to check
         # Parameters first: a buffer of statistics may well be float64 in a float32 model.
         self._weight_home = next(
             (
                 (tensors, name)
                 for kind in ("_parameters", "_buffers")
-                for tensors in (getattr(module, kind) for module in self._modules)
+                for tensors in (getattr(module, kind) for module in model.modules())
                 for name, tensor in tensors.items()
                 if tensor is not None and tensor.is_floating_point()
             ),
@@ -131,7 +153,13 @@ class FlowTeacher:
     def is_precise(self) -> bool:
         """Whether it computes in float32 or better throughout."""
         sizes = (weight.dtype.itemsize for weight in self.model.parameters() if weight.is_floating_point())
-        return not self.autocasts and self.placement()[1].itemsize >= 4 and all(size >= 4 for size in sizes)
+        is_coarse = self.autocasts or (self.inspection is not None and self.inspection.is_coarse)
+        return not is_coarse and self.placement()[1].itemsize >= 4 and all(size >= 4 for size in sizes)
+
+    @property
+    def own_noise_shape(self) -> tuple[int, int]:
+        """The noise that ``reference`` takes, of which ours is the first steps."""
+        return self._own_noise_shape or self.noise_shape
 
     @property
     def usual_rows(self) -> int:
@@ -144,14 +172,22 @@ class FlowTeacher:
         return None
 
     def to(self, device: str | torch.device) -> FlowTeacher:
-        """Move the model, in place as ``nn.Module.to`` does."""
-        self.model.to(torch.device(device))
+        """Move the model, and the other modules that it uses, in place as ``nn.Module.to`` does."""
+        for module in self._used_modules():
+            module.to(torch.device(device))
         self.scale = self.scale.to(device)
         return self
 
     def frozen(self) -> AbstractContextManager[None]:
         """Evaluation mode without gradients, leaving no trace on the model."""
-        return frozen(self._modules, self.device)
+        return self.freezer.frozen()
+
+    def watch(self, *others: nn.Module) -> Watch:
+        """A cheap way to ask, later, whether it or these other modules may have changed."""
+        return Watch([*self._used_modules(), *others], self, (*self.FUNCTIONS, *self._SETTINGS))
+
+    def _used_modules(self) -> list[nn.Module]:
+        return self.inspection.used if self.inspection else self.freezer.roots
 
     def probe(
         self,
@@ -162,7 +198,7 @@ class FlowTeacher:
     ) -> tuple[Float[Tensor, "batch execute features"], Float[Tensor, "batch execute dim"]]:
         """One pass, ``time`` of the way from noise: features, and one step to the end in teacher units."""
         device, dtype = self.placement()
-        x = noise.to(device).expand(batch_size(batch), -1, -1)
+        x = noise.to(device, torch.float32).expand(batch_size(batch), -1, -1)
         with self.frozen():
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
@@ -211,7 +247,7 @@ class FlowTeacher:
         """Each call of ``compute`` takes contexts with equally many draws, one context after another."""
         device, dtype = self.placement()
         contexts, draws = x.shape[:2]
-        x, max_rows = x.to(device), max_rows or contexts * draws
+        x, max_rows = x.to(device, torch.float32), max_rows or contexts * draws
         width = math.ceil(draws / math.ceil(draws / min(max_rows, self.max_draws or draws)))
         bands = []
         with self.frozen():
@@ -297,7 +333,7 @@ class FlowTeacher:
     def _finite(self, tensor: Tensor, source: str) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
             self.unchecked.append(tensor.sum())
-        elif not math.isfinite(tensor.sum().item()):
+        elif not math.isfinite(tensor.sum().item()) and not ALLOWS_NAN.get():
             raise ValueError(f"The teacher's {source} returned NaN or infinity for finite observations.")
         return tensor
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from gar_gym import hub, storage
+from gar_gym.randomness import PrivateGenerator
 from gar_gym.teachers.flow import FlowTeacher
 from gar_gym.teachers.transformer import FlowTransformer
 from gar_gym.teachers.vla.base import Options
@@ -90,8 +91,11 @@ def load_teacher(
     import_extra("transformers", "xiaomi" if kind == "mibot" else "lerobot", f"A {kind} checkpoint")
     # GR00T N1.5's "remote" code is a backbone inside its installed package, never the checkpoint's.
     guard = nullcontext() if kind == "gr00t_n1_5" else remote_code(trust_remote_code)
-    with guard, redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # an unused weight that the file lacks is the same each time
+    with (
+        guard,
+        redirect_stdout(sys.stderr),
+        PrivateGenerator(0),
+    ):  # a weight that nothing loads is the same each time
         teacher = adapter(
             folder.resolve(), replace(options, trust_remote_code=trust_remote_code, device=device)
         )

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 
 from gar_gym.arrays import as_numbers
+from gar_gym.teachers.images import pixel_range, require_pixel_range
 from gar_wrappers.history import History
 from gar_wrappers.nests import map_leaves
 
@@ -105,7 +106,7 @@ class _ArrayField:
         self.shape: tuple[int, ...] = space.shape
         self.floating = space.dtype.kind == "f"
         self.dtype = np.dtype(np.float32) if self.floating else space.dtype
-        self.unit_image = self.floating and len(self.shape) >= 3 and bool(space.high.max() <= 1)
+        self.range = pixel_range(space)
 
     def read(self, value: Any, sizes: dict[str, int | None], name: str) -> np.ndarray:
         given = as_numbers(value, name)
@@ -119,8 +120,8 @@ class _ArrayField:
             )
         if given.dtype.kind == "f" and not np.isfinite(given).all():
             raise ValueError(f"{name} contains NaN or infinity.")
-        if self.unit_image and given.dtype == np.uint8:
-            raise ValueError(f"{name} is uint8, but its space holds floats up to 1. Rescale the image.")
+        if self.range:
+            require_pixel_range(given, self.range, self.floating, name)
         array = given.astype(self.dtype, order="C")
         if not self.floating and given.dtype != self.dtype and not np.array_equal(array, given):
             raise ValueError(

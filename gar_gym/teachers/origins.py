@@ -48,7 +48,7 @@ def teacher_of(
 ) -> FlowTeacher:
     """The teacher that the policy in ``folder`` names. Its files cannot give themselves the user's trust."""
     if (folder / BUNDLED / "teacher.json").is_file():
-        return load_teacher(folder / BUNDLED, device=device)
+        return load_teacher(folder / BUNDLED, device=device, **(overrides or {}))
     if origin is None:
         raise ValueError(f"The policy at {folder} does not name its teacher. Pass teacher=, or --teacher.")
     with storage.reading(folder / "policy.json"):

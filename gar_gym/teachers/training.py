@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from jaxtyping import Int
 from torch import Tensor
 
 from gar_gym.arrays import as_numbers
 from gar_gym.progress import progress_bar
+from gar_gym.randomness import PrivateGenerator
 from gar_gym.teachers.demonstrations import Demonstrations
 from gar_gym.teachers.encoders import word_counts
+from gar_gym.teachers.images import PIXEL_RANGES, pixel_range
+from gar_gym.teachers.thresholds import require_clear_thresholds
 from gar_gym.teachers.transformer import FlowTransformer, TransformerConfig
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
@@ -60,6 +65,7 @@ def train_flow_transformer(
         raise ValueError(
             f"The layout has dim={layout.dim}, but the actions have {actions.shape[1]} channels."
         )
+    require_clear_thresholds(layout, demonstrations.actions, "The demonstrations' actions")
     if relative_to and len(relative_to) != layout.dim:
         raise ValueError(f"relative_to needs one state index for each of the {layout.dim} action channels.")
     entries = frames["state"].shape[1] if "state" in frames and frames["state"].ndim == 2 else 0
@@ -69,13 +75,14 @@ def train_flow_transformer(
         )
 
     shapes = {key: list(part.shape[1:]) for key, part in frames.items()}
-    config = TransformerConfig(
-        shapes, keyed, layout, history, list(relative_to), list(angles), width, depth, num_steps, list(words)
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = FlowTransformer(config)
+    ranges = {key: list(found) for key, part in frames.items() if (found := _pixel_range(part))}
+    sizes = list(relative_to), list(angles), width, depth, num_steps
+    with PrivateGenerator(seed):
+        model = FlowTransformer(
+            TransformerConfig(shapes, keyed, layout, history, *sizes, list(words), ranges)
+        ).float()
     generator = torch.Generator().manual_seed(seed)
+    draws: dict[str, Any] = {"generator": generator, "dtype": torch.float32}
     sample = torch.randperm(len(actions), generator=generator)[:2048]
     model.encoder.calibrate({key: part[sample] for key, part in frames.items()})
 
@@ -98,14 +105,14 @@ def train_flow_transformer(
     with progress_bar("Training the teacher", updates, progress) as advance, torch.enable_grad():
         for _ in range(updates):
             rows = torch.randint(len(chunks), (batch_size,), generator=generator)
-            noise = torch.randn(batch_size, *chunks.shape[1:], generator=generator).to(device)
-            t = torch.rand(batch_size, generator=generator).to(device)
+            noise = torch.randn(batch_size, *chunks.shape[1:], **draws).to(device)
+            t = torch.rand(batch_size, **draws).to(device)
             inputs, target = {key: part[seen[rows]] for key, part in frames.items()}, chunks[rows]
             inputs |= {key: part[rows] for key, part in words.items()}
             if state_noise:
                 # Mostly small shifts keep it precise; a few large ones teach it to find its way back.
-                size = state_noise * torch.rand(batch_size, 1, 1, generator=generator) ** 3
-                shift = size * spread * torch.randn(batch_size, 1, entries, generator=generator)
+                size = state_noise * torch.rand(batch_size, 1, 1, **draws) ** 3
+                shift = size * spread * torch.randn(batch_size, 1, entries, **draws)
                 inputs["state"] = inputs["state"] + shift
                 target = target - shift[..., list(relative_to)] / unit if relative_to else target
             condition = model.encoder({key: part.to(device) for key, part in inputs.items()})
@@ -126,6 +133,17 @@ def _frames(part: object, key: str) -> Tensor:
     if not np.isfinite(array).all():
         raise ValueError(f"The demonstrations' observation {key!r} contains NaN or infinity.")
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _pixel_range(frames: Tensor) -> tuple[int, int] | None:
+    """The narrowest usual range that holds these frames, if they are pictures. Depth in metres has none."""
+    low, high, shape = frames.min().item(), frames.max().item(), tuple(frames.shape[1:])
+    is_bytes = frames.dtype is torch.uint8
+    if len(shape) < 2 or not (is_bytes or (len(shape) == 3 and 3 in (shape[0], shape[2]))):
+        return None
+    fits = (each for each in PIXEL_RANGES if each[0] <= low and high <= each[1])
+    found = (0, 255) if is_bytes else next(fits, None)
+    return found and pixel_range(spaces.Box(*found, shape)) if high > 1 or not is_bytes else None
 
 
 def _neighbours(demonstrations: Demonstrations, steps: Sequence[int]) -> Int[Tensor, "frames steps"]:

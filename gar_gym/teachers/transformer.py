@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gar_gym import storage
+from gar_gym.randomness import PrivateGenerator
 from gar_gym.teachers.encoders import ObservationEncoder, is_image, word_counts
 from gar_gym.teachers.flow import FlowTeacher
 from gar_wrappers import ActionLayout, History
@@ -27,7 +28,7 @@ class TransformerConfig:
     """What fixes a ``FlowTransformer``'s shape. See ``train_flow_transformer`` for the fields.
 
     ``shapes`` gives one frame of each observation key but the ``texts``. If not ``keyed``, observations are
-    bare arrays, known here as ``"state"``.
+    bare arrays, known here as ``"state"``. ``ranges`` gives the range of each picture that it was trained on.
     """
 
     shapes: dict[str, list[int]]
@@ -40,6 +41,7 @@ class TransformerConfig:
     depth: int
     num_steps: int
     texts: list[str] = field(default_factory=list)
+    ranges: dict[str, list[int]] | None = None
 
 
 class _Block(nn.Module):
@@ -117,7 +119,9 @@ class FlowTransformer(nn.Module):
     def teacher(self) -> FlowTeacher:
         """This model as a teacher. It takes images in the range that it was trained on."""
         config = self.config
-        boxes = {key: spaces.Box(-np.inf, np.inf, tuple(shape)) for key, shape in config.shapes.items()}
+        ranges = self.encoder.pixel_ranges() if config.ranges is None else config.ranges
+        bounds = {key: ranges.get(key, (-np.inf, np.inf)) for key in config.shapes}
+        boxes = {key: spaces.Box(low, high, tuple(config.shapes[key])) for key, (low, high) in bounds.items()}
         texts = {key: instruction_space() for key in config.texts}
         return FlowTeacher(
             self,
@@ -144,13 +148,13 @@ class FlowTransformer(nn.Module):
         folder = Path(folder)
         fields: dict[str, Any] = storage.read_manifest(folder, "teacher")
         weights = storage.read_tensors(folder / "weights.safetensors")
-        with storage.reading(folder), torch.random.fork_rng(devices=[]):
+        with storage.reading(folder), PrivateGenerator():
             fields["layout"] = ActionLayout.from_dict(fields["layout"])
             fields["history"] = fields["history"] and History(**fields["history"])
             config = TransformerConfig(**fields)
             if not _fits(config, weights):
                 raise ValueError("the sizes in teacher.json are not those of the weights")
-            model = cls(config)
+            model = cls(config).float()
             model.load_state_dict(weights)
         return model.eval()
 

@@ -1,25 +1,37 @@
-"""Checking that a teacher computes what its model does."""
+"""Checking that a teacher is a fixed function of its observation and noise, and the one that its model computes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium import spaces
 from jaxtyping import Float
 from torch import Tensor
 
+from gar_gym.arrays import as_numbers
+from gar_gym.randomness import PrivateGenerator, isolated
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
+from gar_gym.teachers.inspection import ChangesItselfError, inspect
 from gar_gym.teachers.observations import Batch, batch_size, take, to_tensors
-from gar_gym.teachers.vla.base import VLATeacher
+from gar_gym.teachers.probes import INSTRUCTIONS, made_up
 
-# For float32 and for anything coarser.
-_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.04
+# For float32 on a CPU; on a GPU, whose convolutions keep ten bits; and for anything coarser.
+_TOLERANCE, _GPU_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.01, 0.04
 _DRAWS = 2
-INSTRUCTIONS = "open the drawer", "put both the alphabet soup and the tomato sauce in the basket"
+_RANDOM = (
+    "It answers the same observation and noise differently each time: encode, velocity, offset or decode draws "
+    "random numbers, or keeps state between calls. The sampler's starting noise must be its only randomness."
+)
+_MIXED = (
+    "A row depends on the others in its batch. Look for statistics over the batch, for wrong feature_axes, or "
+    "for guidance that interleaves its copies of the batch instead of concatenating them."
+)
+_OTHER_SAMPLER = "Check num_steps, noise_at, scale and offset, and that it is sampled with equal Euler steps."
+_OTHER_UNITS = "They agree before scale and offset: reference must return the environment's units."
+Actions = Float[Tensor, "contexts execute dim"]
 
 
 @dataclass(frozen=True)
@@ -29,12 +41,14 @@ class Check:
     Attributes:
         error: The RMS, over the motion, of each difference divided by ``0.5 + |x|``, in the flow's units.
         flips: The share of commands that differ.
+        cause: If it failed, what may be wrong.
     """
 
     name: str
     error: float
     flips: float
     tolerance: float
+    cause: str = ""
 
     @property
     def passed(self) -> bool:
@@ -45,7 +59,7 @@ class Check:
 def verify(teacher: FlowTeacher, observations: Any = None, seed: int = 0) -> list[Check]:
     """Compare a batch of contexts and draws, from the same noise, with each context on its own.
 
-    A published model is also compared with its own inference call, decoding included.
+    A teacher with a ``reference``, as every published model has, is also compared with that, decoding included.
 
     Args:
         observations: A few, as one batch. By default two are made up.
@@ -55,67 +69,101 @@ def verify(teacher: FlowTeacher, observations: Any = None, seed: int = 0) -> lis
     if observations is None:
         observations = [made_up(teacher.reader.space, text, rng) for text in INSTRUCTIONS]
     batch, _ = teacher.reader.read(observations)
-    shape = teacher.own_noise_shape if isinstance(teacher, VLATeacher) else teacher.noise_shape
-    noise = torch.from_numpy(rng.standard_normal((batch_size(batch), _DRAWS, *shape), np.float32))
+    alone = [take(batch, row) for row in np.arange(batch_size(batch))[:, None]]
+    inspection = inspect(teacher, alone[0])
+    noise = torch.from_numpy(rng.standard_normal((len(alone), _DRAWS, *teacher.own_noise_shape), np.float32))
     ours = noise[:, :, : teacher.layout.horizon]
-    together = teacher.sample(batch, ours)[:, -1]
-    alone = [(take(batch, np.array([row])), row) for row in range(len(noise))]
-    singly = torch.cat([teacher.sample(context, ours[row, None, -1:])[:, 0] for context, row in alone])
-    scale, offset = teacher.units(batch)
-    checks = [_compare("batched against single", teacher, together, offset + scale * singly, batch)]
-    if isinstance(teacher, VLATeacher):
-        device = teacher.device
-        with teacher.frozen():
-            own = [
-                teacher.own_inference(to_tensors(context, device, torch.float32), noise[row, -1:].to(device))
-                for context, row in alone
-            ]
-        theirs = torch.cat(own)[:, : teacher.layout.execute].to(together)
-        checks.append(_compare("against the model's own inference", teacher, together, theirs, batch))
+
+    def run(contexts: Batch, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        condition, (scale, offset) = teacher.condition(contexts), teacher.units(contexts)
+        x = teacher.sample(contexts, noise, condition)[:, -1]
+        return x, offset + scale * x, teacher.probe(contexts, ours[0, 0], 0.0, condition)[0]
+
+    def against(name: str, actions: Tensor, other_features: Tensor) -> Check:
+        check = _compare(name, teacher, batch, together, decoded, actions)
+        moved = (features - other_features).norm() / features.norm().clamp_min(1e-12)
+        return replace(check, error=max(check.error, moved.item()))
+
+    together, decoded, features = run(batch, ours)
+    _, singly, single_features = map(torch.cat, zip(*map(run, alone, ours[:, None, -1:]), strict=True))
+    checks = [
+        _explained(
+            against("batched against single", singly, single_features),
+            lambda: _MIXED if against("", *run(batch, ours)[1:]).passed else _RANDOM,
+        )
+    ]
+    if teacher.reference is not None:
+        theirs = torch.cat([_reference(teacher, *each) for each in zip(alone, noise[:, -1:], strict=True)])
+        check = _compare("against the model's own inference", teacher, batch, together, decoded, theirs)
+        unscaled = torch.allclose(together, theirs, atol=10 * check.tolerance)
+        checks.append(_explained(check, lambda: _OTHER_UNITS if unscaled else _OTHER_SAMPLER))
+    inspection.is_verified = all(check.passed for check in checks)
     return checks
 
 
-def require_verified(checks: list[Check]) -> None:
+def require_passed(checks: list[Check]) -> None:
     for check in checks:
         if not check.passed:
             raise ValueError(
-                f'The teacher failed the check "{check.name}": its actions differ by {check.error:.2%} '
-                f"(at most {check.tolerance:.1%} is rounding), and {check.flips:.0%} of its commands. "
-                "A policy distilled from it would not be this model's."
+                f'The teacher failed the check "{check.name}": it differs by {check.error:.2%} (at most '
+                f"{check.tolerance:.1%} is rounding), and in {check.flips:.0%} of its commands. {check.cause}"
             )
 
 
+def require_verified(teacher: FlowTeacher, batch: Batch = None) -> bool:
+    """Refuse a teacher that fails ``verify``, unless it has passed since it last changed.
+
+    Returns False if there is no ``batch``, and the model rejects made-up observations.
+    """
+    if (last := teacher.inspection) and last.is_verified and last.watch and last.watch.is_quiet():
+        return True
+    try:
+        checks = verify(teacher, None if batch is None else take(batch, np.array([0, -1])))
+    except Exception as error:
+        if batch is not None or isinstance(error, ChangesItselfError):
+            raise
+        return False
+    require_passed(checks)
+    return True
+
+
+def _explained(check: Check, cause: Callable[[], str]) -> Check:
+    return check if check.passed else replace(check, cause=cause())
+
+
+def _reference(teacher: FlowTeacher, context: Batch, noise: Tensor) -> Actions:
+    assert teacher.reference is not None
+    (device, dtype), (execute, dim) = teacher.placement(), teacher.layout.shape
+    with teacher.frozen(), isolated(PrivateGenerator()):
+        result = teacher.reference(to_tensors(context, device, dtype), noise.to(device, dtype, copy=True))
+    chunks = as_numbers(result, "What reference returned")
+    if chunks.ndim != 3 or len(chunks) != 1 or chunks.shape[1] < execute or chunks.shape[2] < dim:
+        expected = 1, teacher.layout.horizon, dim
+        raise ValueError(f"reference returned shape {chunks.shape} for one observation; expected {expected}.")
+    return torch.tensor(chunks[:, :execute, :dim], dtype=torch.float32, device=device)
+
+
 def _compare(
-    name: str,
-    teacher: FlowTeacher,
-    samples: Float[Tensor, "contexts execute dim"],
-    actions: Float[Tensor, "contexts execute dim"],
-    batch: Batch,
+    name: str, teacher: FlowTeacher, batch: Batch, samples: Actions, decoded: Actions, actions: Actions
 ) -> Check:
-    """``samples`` are in teacher units, and ``actions`` in the environment's."""
-    scale, offset = teacher.units(batch)
-    decoded, flips = offset + scale * samples, []
+    """``samples`` are in teacher units. ``decoded`` is the same, and ``actions`` the other's, in the environment's."""
     # Decoding may stretch and shift, so it is asked where x = 0 lies, and how far a unit of x goes.
     zero = samples.new_zeros(len(samples), *teacher.noise_shape)
     with teacher.frozen():
         centre, further = (teacher.executed(zero + x, batch) for x in (0.0, 0.5))
-    size = scale.abs() * ((further - centre).abs().amax((0, 1)) + (samples - centre).abs())
+    size = teacher.scale.abs() * ((further - centre).abs().amax((0, 1)) + (samples - centre).abs())
     rounding = 4 * torch.finfo(torch.float32).eps * decoded.abs()
-    errors = ((decoded - actions).abs() - rounding).clamp_min(0) / size.clamp_min(1e-6)
+    gaps = ((decoded - actions).abs() - rounding).clamp_min(0)
+    errors, flips = (gaps / size.where(size > 0, 1e-6)).nan_to_num(torch.inf), []
     moving = torch.ones(teacher.layout.dim, dtype=torch.bool, device=samples.device)
     for command in teacher.layout.commands:
         moving[command.index] = False
-        ours, theirs = (each[..., command.index] >= command.threshold for each in (decoded, actions))
-        flips.append(ours != theirs)
-    error = errors[..., moving].square().mean().sqrt() if moving.any() else torch.zeros(())
+        ours, theirs = decoded[..., command.index] >= command.threshold, actions[..., command.index]
+        differs = ours != (theirs >= command.threshold)
+        if ((theirs == command.on) | (theirs == command.off)).all():  # it may have thresholded them itself
+            differs = min(differs, ours != (theirs == command.on), key=lambda each: int(each.sum()))
+        flips.append(differs)
+    error = errors[..., moving].square().mean().sqrt().item() if moving.any() else 0.0
     share = torch.stack(flips).float().mean().item() if flips else 0.0
-    return Check(name, error.item(), share, _TOLERANCE if teacher.is_precise else _COARSE_TOLERANCE)
-
-
-def made_up(space: gym.Space, text: str, rng: np.random.Generator) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: made_up(part, text, rng) for key, part in space.items()}
-    if space.shape is None:
-        return text
-    values = rng.uniform(0.05, 0.5, space.shape)
-    return (510 * values if space.dtype == np.uint8 else values).astype(space.dtype)
+    precise = _TOLERANCE if samples.device.type == "cpu" else _GPU_TOLERANCE
+    return Check(name, error, share, precise if teacher.is_precise else _COARSE_TOLERANCE)

@@ -16,9 +16,7 @@ from tests.models import analytic_teacher, contexts
 
 def test_the_papers_frames_are_chosen():
     episodes = np.repeat(np.arange(1800), 100)
-    chosen = select_contexts(
-        len(episodes), episodes, RECIPES["paper"].context_limits, True, np.random.default_rng(0)
-    )
+    chosen = select_contexts(episodes, RECIPES["paper"].context_limits, True, np.random.default_rng(0))
     assert [len(rows) for rows in chosen.values()] == [6000, 600, 600]
     assert set(np.concatenate(list(chosen.values())) % 100) == {
         int(6 + j * (100 - 23) / 5) for j in (1, 2, 3, 4)
@@ -34,7 +32,7 @@ def test_the_papers_frames_are_chosen():
 def test_no_episode_is_in_two_splits_and_no_frame_repeats(lengths, budget, margins, seed):
     rng = np.random.default_rng(seed)
     episodes = rng.permutation(np.repeat(np.arange(len(lengths)) * 7, lengths))
-    chosen = select_contexts(len(episodes), episodes, dict.fromkeys(Split, budget), margins, rng)
+    chosen = select_contexts(episodes, dict.fromkeys(Split, budget), margins, rng)
     rows = np.concatenate(list(chosen.values()))
     assert (
         len(set(rows)) == len(rows) and 0 < len(chosen[Split.FITTING]) <= budget and len(chosen[Split.TUNING])
@@ -93,9 +91,7 @@ def test_with_more_episodes_than_contexts_every_length_and_stage_is_fitted():
         np.repeat(np.arange(1200), lengths),
         np.concatenate([np.arange(n) / n for n in lengths]),
     )
-    rows = select_contexts(
-        len(episodes), episodes, dict.fromkeys(Split, 300), False, np.random.default_rng(0)
-    )
+    rows = select_contexts(episodes, dict.fromkeys(Split, 300), False, np.random.default_rng(0))
     assert 0.4 < np.mean(episodes[rows[Split.FITTING]] % 2) < 0.6
     assert np.histogram(frames[rows[Split.FITTING]], 5, (0, 1))[0].min() > 40
 

@@ -61,7 +61,7 @@ def test_when_nothing_works_it_stops_early_and_says_where(tmp_path):
 
 
 def test_a_hung_simulator_is_given_up_on_and_tried_again(tmp_path, monkeypatch):
-    monkeypatch.setattr("gar_gym.rollouts.loop.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("gar_gym.rollouts.workers.PATIENCE_SECONDS", 2)
     result = evaluate(POLICY, partial(Fragile, "hang", {1: 1}, tmp_path), 3, num_envs=1, parallel=True)
     assert len(result.episodes) == 3 and (tmp_path / "failures-1").exists()
 

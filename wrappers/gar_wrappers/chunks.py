@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from gar_wrappers import stepping
 from gar_wrappers.drawing import announce_step
 from gar_wrappers.history import History, ObservationHistory
 from gar_wrappers.layout import ActionLayout
@@ -20,7 +21,7 @@ class ActionChunks(gym.Wrapper, gym.utils.RecordConstructorArgs):
     """Run a chunk ``[execute, dim]``, clipped to the action space, and stop where the episode ends.
 
     The reward is the sum over the steps that ran. The info is the last step's, with ``chunk_steps`` (how
-    many ran), ``chunk_rewards`` (``[execute]``, zero after those) and ``is_success`` if any step had it.
+    many ran), ``chunk_rewards`` (``[execute]``, zero after those) and ``is_success`` if any step succeeded.
     """
 
     def __init__(self, env: gym.Env, layout: ActionLayout) -> None:
@@ -37,6 +38,9 @@ class ActionChunks(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._shape = layout.shape
         self.action_space = batch_space(single, layout.execute)
 
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        return stepping.reset(self.env, seed, options)
+
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         chunk = np.asarray(action, dtype=np.float64)
         if chunk.shape != self._shape:
@@ -49,10 +53,10 @@ class ActionChunks(gym.Wrapper, gym.utils.RecordConstructorArgs):
         rewards, successes, steps = np.zeros(len(chunk)), [], 0
         for single in chunk.clip(self._single.low, self._single.high).astype(self._single.dtype):
             announce_step(self.env, len(chunk) - steps - 1, len(chunk))
-            observation, rewards[steps], terminated, truncated, info = self.env.step(single)
+            observation, rewards[steps], terminated, truncated, info = stepping.step(self.env, single)
             steps += 1
-            if "is_success" in info:
-                successes.append(bool(info["is_success"]))
+            if (success := stepping.success_in(info)) is not None:
+                successes.append(success)
             if terminated or truncated:
                 break
         info = {**info, "chunk_steps": steps, "chunk_rewards": rewards}
@@ -81,8 +85,6 @@ def chunk_env(
     A vector environment steps all its members together, so one whose episode ends mid-chunk would run
     the leftover actions in its next episode. Its members are therefore chunked one by one.
     """
-    if isinstance(env, gym.Env):
-        return ActionChunks(ObservationHistory(env, history) if history else env, layout)
     if type(env) in (SyncVectorEnv, _ChunkedMembers) and isinstance(env, SyncVectorEnv):
         return _ChunkedMembers(env, layout, history)
     if isinstance(env, VectorEnv):
@@ -91,4 +93,5 @@ def chunk_env(
             "actions would reach a new episode. Chunk each environment before vectorising: "
             "gym.make_vec(..., wrappers=[policy.wrapper]). Add vector wrappers afterwards."
         )
-    raise TypeError(f"Expected a Gymnasium environment, got {type(env).__name__}.")
+    plain = stepping.require_gymnasium(env)
+    return ActionChunks(ObservationHistory(plain, history) if history else plain, layout)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import os
+import socket
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +18,10 @@ from gar_wrappers import wire
 from gar_wrappers.chunks import chunk_env
 from gar_wrappers.extras import import_extra
 from gar_wrappers.history import History
+from gar_wrappers.identity import differences
 from gar_wrappers.layout import ActionLayout
+
+PATIENCE = 30
 
 
 class RemotePolicy:
@@ -24,15 +30,21 @@ class RemotePolicy:
     Args:
         url: Such as ``ws://localhost:8000``.
         api_key: By default the variable ``GAR_API_KEY``.
+        timeout: Seconds to wait for a server that shows no sign of working. One that is still computing, as
+            when it compiles, gets ``PATIENCE`` times as long.
     """
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, timeout: float = 60.0) -> None:
+        if not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, got {timeout}.")
+        self.timeout = timeout
         self.url, self._key = url, api_key or os.environ.get(wire.KEY_VARIABLE)
         self._lock = threading.Lock()
         self._socket: Any = None
         self._about = self._connect()
         self.layout = ActionLayout.from_dict(self._about["layout"])
         self.history = self._about["history"] and History(**self._about["history"])
+        self.observation_keys: list[str] | None = self._about["keys"]
 
     def act(self, observation: Any, deterministic: bool = False, seed: Any = None) -> np.ndarray:
         """A chunk ``[execute, dim]``, or a batch of them.
@@ -68,9 +80,10 @@ class RemotePolicy:
 
     def close(self) -> None:
         """Hang up. A later call connects again."""
-        socket, self._socket = self._socket, None
-        if socket is not None:
-            socket.close()
+        connection, self._socket = self._socket, None
+        if connection is not None:
+            with self._watchdog.waiting(2):
+                connection.close()
 
     def __enter__(self) -> RemotePolicy:
         return self
@@ -82,7 +95,9 @@ class RemotePolicy:
         websockets = import_extra("websockets", "serve", "Calling a served policy")
         from websockets.sync.client import connect
 
-        headers = {"Authorization": f"Api-Key {self._key}"} if self._key else None
+        headers = {wire.HEARTBEAT_HEADER: "1"} | (
+            {"Authorization": f"Api-Key {self._key}"} if self._key else {}
+        )
         try:
             # No pings: a simulator can hold the interpreter for longer than they would wait.
             self._socket = connect(
@@ -92,13 +107,18 @@ class RemotePolicy:
                 additional_headers=headers,
                 proxy=None,
                 ping_interval=None,
+                open_timeout=min(self.timeout, 10),
+                close_timeout=1,
             ).__enter__()  # websockets wants a `with`, but the connection lasts until `close`
-            greeting = wire.unpack(self._socket.recv(timeout=60))
+            self._watchdog = _Watchdog(self._socket.socket)
+            with self._watchdog.waiting(self.timeout):
+                greeting = wire.unpack(self._socket.recv())
         except websockets.InvalidStatus as error:
             raise ConnectionError(
                 f"{self.url} refused: {bytes(error.response.body or b'').decode(errors='replace')}"
             ) from error
         except (OSError, websockets.WebSocketException) as error:
+            self.close()
             raise ConnectionError(
                 f"No policy answers at {self.url} ({error}). Start one with `gar serve`."
             ) from error
@@ -110,22 +130,25 @@ class RemotePolicy:
     def _call(self, observation: Any, **request: Any) -> dict[str, Any]:
         from websockets import ConnectionClosed
 
-        keys = self._about["keys"]
+        keys = self.observation_keys
         if isinstance(observation, Mapping):
             parts = {key: observation[key] for key in keys or observation if key in observation}
         else:
             parts = {"state": observation}
         message = wire.pack({**parts, wire.EXTENSION: request})
         with self._lock:
-            if self._socket is None and self._connect()["identity"] != self.identity():
+            if self._socket is None and differences(self.identity(), self._connect()["identity"]):
                 self.close()
                 raise ConnectionError(f"The server at {self.url} now serves another policy.")
             reply = None
             try:
-                with suppress(ConnectionClosed):  # a refusal may be waiting to be read
-                    self._socket.send(message)
-                reply = self._socket.recv()
+                reply = self._exchange(message)
             except ConnectionClosed as error:
+                if self._watchdog.has_fired:
+                    raise ConnectionError(
+                        f"The server at {self.url} has stalled: it gave no answer within the timeout of "
+                        f"{self.timeout:g} s. If it is only slow, raise timeout=, or --timeout."
+                    ) from error
                 raise ConnectionError(f"The connection to {self.url} ended: {error}") from error
             finally:
                 # The server hangs up after an error; and after Ctrl-C its answer would go to the next call.
@@ -134,3 +157,40 @@ class RemotePolicy:
         if isinstance(reply, str):
             raise ValueError(f"{self.url}: {reply}")
         return wire.unpack(reply)
+
+    def _exchange(self, message: bytes) -> bytes | str:
+        from websockets import ConnectionClosed
+
+        last = time.monotonic() + PATIENCE * self.timeout
+        with (
+            self._watchdog.waiting(self.timeout),
+            suppress(ConnectionClosed),
+        ):  # a refusal may be waiting to be read
+            self._socket.send(message)
+        while True:
+            with self._watchdog.waiting(min(self.timeout, last - time.monotonic())):
+                if (reply := self._socket.recv()) != wire.HEARTBEAT:
+                    return reply
+
+
+class _Watchdog:
+    """Shuts a socket that is waited on for too long. That ends a blocked send too, which has no timeout."""
+
+    def __init__(self, watched: socket.socket) -> None:
+        self.has_fired, self._deadline = False, math.inf
+        threading.Thread(target=self._watch, args=(watched,), daemon=True).start()
+
+    @contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
+        self._deadline = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._deadline = math.inf
+
+    def _watch(self, watched: socket.socket) -> None:
+        while watched.fileno() >= 0 and time.monotonic() < self._deadline:
+            time.sleep(0.1)
+        self.has_fired = watched.fileno() >= 0
+        with suppress(OSError):
+            watched.shutdown(socket.SHUT_RDWR)

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from gar_wrappers import stepping
 from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import map_leaves
 
@@ -72,11 +73,11 @@ class ObservationHistory(gym.Wrapper, gym.utils.RecordConstructorArgs):
         self._buffer = FrameBuffer(history)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        frame, info = self.env.reset(seed=seed, options=options)
+        frame, info = stepping.reset(self.env, seed, options)
         return self._buffer.push(frame, episode_start=True), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
-        frame, reward, terminated, truncated, info = self.env.step(action)
+        frame, reward, terminated, truncated, info = stepping.step(self.env, action)
         return self._buffer.push(frame, episode_start=False), reward, terminated, truncated, info
 
 

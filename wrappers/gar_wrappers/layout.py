@@ -18,23 +18,26 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Command:
     """A binary channel, such as a gripper.
 
-    It is on where the teacher's decoded output at ``index`` is at least ``threshold``.
-    The environment then receives ``on``, and otherwise ``off``; either may be the larger.
+    It is on where the teacher's decoded output at ``index`` is at least ``threshold``, by default the midpoint
+    of ``off`` and ``on``. The environment then receives ``on``, and otherwise ``off``; either may be the larger.
     """
 
     index: int
-    threshold: float = 0.0
-    off: float = -1.0
-    on: float = 1.0
+    threshold: float
+    off: float
+    on: float
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "index", whole_number("A command's index", self.index, minimum=0))
-        for name in ("threshold", "off", "on"):
-            object.__setattr__(self, name, float(getattr(self, name)))
+    def __init__(
+        self, index: int, threshold: float | None = None, off: float = -1.0, on: float = 1.0
+    ) -> None:
+        object.__setattr__(self, "index", whole_number("A command's index", index, minimum=0))
+        threshold = (float(off) + float(on)) / 2 if threshold is None else threshold
+        for name, value in (("off", off), ("on", on), ("threshold", threshold)):
+            object.__setattr__(self, name, float(value))
             if not math.isfinite(getattr(self, name)):
                 raise ValueError(f"The command at index {self.index} needs a finite {name}.")
         if self.off == self.on:

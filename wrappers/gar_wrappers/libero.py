@@ -22,10 +22,10 @@ from gar_wrappers.names import require_known
 from gar_wrappers.simulator import (
     SimulatorEnv,
     claim_gl,
-    global_seed,
     import_simulator,
     instructed_space,
 )
+from gar_wrappers.stepping import global_seed
 
 # The step limits that VLAs are evaluated under. libero_10 is LIBERO-Long.
 HORIZONS = {

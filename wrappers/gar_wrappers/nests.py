@@ -20,3 +20,12 @@ def leaves(nest: Any) -> Iterator[Any]:
             yield from leaves(value)
     else:
         yield nest
+
+
+def flatten(nest: Any) -> dict[str, Any]:
+    """The leaves by their keys, joined with ``/``. A bare leaf has the key ``""``."""
+    if not isinstance(nest, Mapping):
+        return {"": nest}
+    return {
+        f"{key}/{inner}" if inner else key: leaf for key in nest for inner, leaf in flatten(nest[key]).items()
+    }

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from gar_wrappers.contents import describe
 from gar_wrappers.names import file_name
 from gar_wrappers.nests import map_leaves
+from gar_wrappers.stepping import OldGymError, Seeded, success_in
+from gar_wrappers.traces import Trace
 from gar_wrappers.video import Video, require_filmable
 
 MAX_EPISODE_STEPS = 100_000
@@ -27,13 +31,17 @@ class Start(NamedTuple):
     task: str | None
     number: int
 
+    def __str__(self) -> str:
+        return f"episode {self.number}" + (f" of {self.task}" if self.task else "")
+
 
 @dataclass
 class Episode:
-    """One episode. ``success`` is whether any step set ``info["is_success"]``; None if none reported it.
+    """One episode. ``success`` is whether any step's info reported a success; None if none reported on it.
 
     If recorded, ``observations`` ``[steps, ...]`` are the plain environment's, each before its action, and
-    ``actions`` are ``[steps, dim]``. If the simulator crashed, ``crash`` says how, and no score counts.
+    ``actions`` are ``[steps, dim]``. If the simulator crashed, ``crash`` says how, and the episode is a
+    failure. ``trace`` and ``contents``, where they were asked for, let a later run check its environment.
     """
 
     index: int
@@ -45,11 +53,26 @@ class Episode:
     actions: np.ndarray | None = field(default=None, repr=False)
     task: str | None = None
     crash: str | None = None
+    trace: Trace | None = field(default=None, repr=False, compare=False)
+    contents: dict[str, str] | None = field(default=None, repr=False, compare=False)
 
     @classmethod
-    def crashed(cls, start: Start, cause: str) -> Episode:
-        """One that the simulator could not finish."""
-        return cls(start.number, 0, 0.0, 0.0, None, task=start.task, crash=cause)
+    def begun(cls, start: Start) -> Episode:
+        """One with no steps yet."""
+        return cls(start.number, 0, 0.0, 0.0, None, task=start.task)
+
+    def crashed(self, cause: str) -> Episode:
+        """This one as far as it got, which the simulator could not finish."""
+        return replace(self, success=None, crash=cause)
+
+    def outcome(self) -> dict[str, Any]:
+        """As JSON, which ``Episode(**outcome)`` reads."""
+        fields = {
+            name: getattr(self, name) for name in ("index", "steps", "total_reward", "best_reward", "success")
+        }
+        return fields | {
+            name: value for name in ("task", "crash") if (value := getattr(self, name)) is not None
+        }
 
     @property
     def start(self) -> Start:
@@ -66,12 +89,16 @@ class Recording:
         official_starts: Where a benchmark has ``initial_states``, episode ``i`` starts from the i-th.
         report_crashes: End the episode with a record of the simulator's error, instead of raising it.
         videos: A folder for a film of each episode.
+        traces: Keep a ``Trace`` of each episode.
+        contents: Describe each environment's code and values, as they are when it is built.
     """
 
     steps: bool = False
     official_starts: bool = True
     report_crashes: bool = False
     videos: Path | None = None
+    traces: bool = False
+    contents: bool = False
 
 
 class Recorder(gym.Wrapper):
@@ -79,25 +106,35 @@ class Recorder(gym.Wrapper):
 
     At the episode's end it stops the simulator, and puts the record in ``info["record"]`` until reset. It
     never reports the end itself, so no autoreset can start an episode that nobody seeded.
+
+    Attributes:
+        contents: The present environment's, if the recording asks for them.
+        fault: Set it, to end the episode as a crash with this cause.
     """
 
     def __init__(self, tasks: Mapping[Any, MakeEnv], start: Start, recording: Recording) -> None:
         self._tasks, self._recording, self.start = tasks, recording, start
+        self.contents: dict[str, str] | None = None
+        self.fault: str | None = None
         self._loaded, env = self._first_that_builds()
         super().__init__(env)
         self.reads_images = recording.steps
         self._spaces = self.observation_space, self.action_space
-        self._broken = False
+        self._broken = self._ended = False
         self._observation: Any = None
+        self._video: Video | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         task, number = self.start
-        self._episode = Episode(number, 0, total_reward=0.0, best_reward=-np.inf, success=None, task=task)
+        self._episode = Episode.begun(self.start)
         self._steps: list[tuple[Any, Any]] = []
-        self._ended, self._video = False, None
+        if self._video and not self._ended:
+            self._video.finish()
+        self._ended, self._video, self.fault = False, None, None
         if self._broken or task != self._loaded:
             self._switch()
         if not self._ended:
+            self._episode.contents = self.contents
             with self._simulating():
                 official = getattr(self.env.unwrapped, "initial_states", ())
                 if self._recording.official_starts and len(official):
@@ -106,11 +143,14 @@ class Recorder(gym.Wrapper):
         if self._observation is None:  # crashed at once; the policy's answer to this one is ignored
             self._observation = self._spaces[0].sample()
         if self._recording.videos and not self._ended:
-            self._video = Video(self._recording.videos / file_name(task or "") / f"{number}.mp4", self.env)
+            self._video = Video(video_path(self._recording.videos, self.start), self.env)
             self._film()
-        return self._observation, {}
+        return self._observation, {"record": self._episode} if self._ended else {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self.fault and not self._ended:
+            self._crash(self.fault)
+            self._film()
         if not self._ended:
             self._advance(action)
         return self._observation, 0.0, False, False, {"record": self._episode} if self._ended else {}
@@ -127,11 +167,9 @@ class Recorder(gym.Wrapper):
             raise
 
     def _make(self, task: Any) -> gym.Env:
-        env = self._tasks[task]()
-        if not isinstance(env, gym.Env):
-            raise TypeError(
-                f"make_env must return one plain Gymnasium environment, got {type(env).__name__}."
-            )
+        env = Seeded(self._tasks[task]())
+        if self._recording.contents:
+            self.contents = describe(env=env.env, make_env=self._tasks[task])
         if self._recording.videos:
             require_filmable(env)
         return env
@@ -149,12 +187,14 @@ class Recorder(gym.Wrapper):
         try:
             yield
         except Exception as error:
-            if not self._recording.report_crashes:
+            if isinstance(error, OldGymError) or not self._recording.report_crashes:
                 raise
             where = traceback.extract_tb(error.__traceback__)[-1]
-            cause = f"{type(error).__name__}: {error} ({Path(where.filename).name}, line {where.lineno})"
-            self._episode = Episode.crashed(self._episode.start, cause)
-            self._ended = self._broken = True
+            self._crash(f"{type(error).__name__}: {error} ({Path(where.filename).name}, line {where.lineno})")
+
+    def _crash(self, cause: str) -> None:
+        self._episode = self._episode.crashed(cause)
+        self._ended = self._broken = True
 
     def _advance(self, action: Any) -> None:
         if self._recording.steps:
@@ -162,12 +202,16 @@ class Recorder(gym.Wrapper):
         episode = self._episode
         with self._simulating():
             self._observation, reward, terminated, truncated, info = self.env.step(action)
+            if not math.isfinite(episode.total_reward + (reward := float(reward))):
+                raise ValueError(
+                    f"The simulator's reward is {reward} at step {episode.steps} of {self.start}."
+                )
             self._ended = terminated or truncated
+            episode.total_reward += reward
+            episode.best_reward = max(episode.best_reward, reward) if episode.steps else reward
             episode.steps += 1
-            episode.total_reward += float(reward)
-            episode.best_reward = max(episode.best_reward, float(reward))
-            if "is_success" in info:
-                episode.success = bool(episode.success or info["is_success"])
+            if (success := success_in(info)) is not None:
+                episode.success = episode.success or success
         self._film()
         if self._ended and self._steps:
             observations, actions = zip(*self._steps, strict=True)
@@ -185,6 +229,10 @@ class Recorder(gym.Wrapper):
             self._video.add(self.env.render())
         if self._ended:
             self._video.finish()
+
+
+def video_path(folder: Path, start: Start) -> Path:
+    return folder / file_name(start.task or "") / f"{start.number}.mp4"
 
 
 def member(

@@ -16,10 +16,10 @@ from gar_wrappers.names import require_known
 from gar_wrappers.simulator import (
     SimulatorEnv,
     claim_gl,
-    global_seed,
     import_simulator,
     instructed_space,
 )
+from gar_wrappers.stepping import global_seed
 
 CAMERAS = ("robot0_agentview_left", "robot0_agentview_right", "robot0_eye_in_hand")
 # robosuite's observations, in the order of the datasets' `observation.state`.

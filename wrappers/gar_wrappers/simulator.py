@@ -5,8 +5,8 @@ from __future__ import annotations
 import string
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Iterable, Mapping
+from contextlib import redirect_stdout
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -52,17 +52,6 @@ def instructed_space(state_size: int, images: Iterable[str], image_size: int) ->
     return spaces.Dict(
         {"instruction": instruction_space(), "state": state, **image_spaces(images, image_size)}
     )
-
-
-@contextmanager
-def global_seed(seed: int) -> Iterator[None]:
-    """Seed NumPy's global generator, which some simulators draw from, and put it back afterwards."""
-    state = np.random.get_state()  # noqa: NPY002
-    np.random.seed(seed % 2**32)  # noqa: NPY002
-    try:
-        yield
-    finally:
-        np.random.set_state(state)  # noqa: NPY002
 
 
 class SimulatorEnv(gym.Env):

@@ -12,6 +12,8 @@ from gar_wrappers.extras import import_extra
 # Where a request says what openpi's cannot, and where a server describes its policy.
 EXTENSION = "gar"
 KEY_VARIABLE = "GAR_API_KEY"
+# A client that sends this header gets an empty message now and then, while its answer is being computed.
+HEARTBEAT_HEADER, HEARTBEAT = "Gar-Heartbeat", b""
 
 
 def pack(message: Any) -> bytes:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from types import MappingProxyType
 from typing import Any
@@ -17,11 +18,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
-from gar_gym.teachers.fingerprint import differences, fingerprint
+from gar_gym.randomness import own_function, redirected
+from gar_gym.teachers.fingerprint import fingerprint
 from gar_gym.teachers.flow import FlowTeacher
 from gar_gym.teachers.frozen import Forwards, overridden
 from gar_gym.teachers.observations import Batch
 from gar_wrappers import ActionLayout, Command
+from gar_wrappers.identity import differences
 
 # Draws laid side by side attend through one mask, whose size grows with the square of their tokens.
 _MOST_FOLDED_TOKENS = 320
@@ -52,13 +55,11 @@ class VLATeacher(FlowTeacher, ABC):
     """A teacher whose ``velocity`` takes the prefix of ``C`` contexts, and ``C × draws`` rows of ``x``.
 
     Attributes:
-        own_noise_shape: The noise that the model's own inference takes, of which ours is the first steps.
-        own_takes_batches: Whether that inference takes several observations at once.
+        own_takes_batches: Whether the model's own inference takes several observations at once.
         shortcuts: What stands in for modules during a step, such as projections that the prefix holds.
         reopen: Loads it again.
     """
 
-    own_noise_shape: tuple[int, int]
     own_takes_batches = True
     shortcuts: Forwards = MappingProxyType({})
     reopen: Callable[..., VLATeacher]
@@ -79,7 +80,7 @@ class VLATeacher(FlowTeacher, ABC):
             with overridden(skipped):
                 return encode(observations)
 
-        super().__init__(model, encode=trimmed, **options)
+        super().__init__(model, encode=trimmed, reference=self.own_inference, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the checkpoint itself: it is too large to send."""
@@ -118,7 +119,7 @@ def _no_logits(hidden: Tensor) -> Tensor:
 
 def _reopened(reopen: Callable[[], VLATeacher], recorded: Mapping[str, Any]) -> VLATeacher:
     teacher = reopen()
-    if changed := differences(fingerprint(teacher), recorded):
+    if changed := differences(recorded, fingerprint(teacher)):
         raise ValueError(f"Opened in another process, the checkpoint differs in {', '.join(changed)}.")
     return teacher
 
@@ -145,19 +146,26 @@ def arguments_of(owner: Any, method: str, run: Callable[[], Any]) -> dict[str, A
 @contextmanager
 def given_noise(noise: Tensor) -> Iterator[None]:
     """For a model that takes no noise: answer its draw of this shape with ``noise``."""
-    used, randn, randn_like = [], torch.randn, torch.randn_like
+    used = []
 
-    def swap(drawn: Tensor) -> Tensor:
+    def answer(draw: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        drawn = draw(*args, **kwargs)
         used.append(drawn.shape == noise.shape)
         return noise.to(drawn) if used[-1] else drawn
 
-    with (
-        mock.patch("torch.randn", lambda *a, **k: swap(randn(*a, **k))),
-        mock.patch("torch.randn_like", lambda *a, **k: swap(randn_like(*a, **k))),
-    ):
+    with redirected(**{name: partial(answer, own_function(name)) for name in ("randn", "randn_like")}):
         yield
     if sum(used) != 1:
         raise ValueError(f"The model drew noise of shape {tuple(noise.shape)} {sum(used)} times, not once.")
+
+
+def without_noise() -> AbstractContextManager[None]:
+    """For a model that reseeds torch and draws its noise on the way to a step that we make ourselves."""
+    return redirected(
+        manual_seed=lambda _: None,
+        randn=lambda *size, generator=None, **options: torch.zeros(*size, **options),
+        randn_like=torch.zeros_like,
+    )
 
 
 def fold(

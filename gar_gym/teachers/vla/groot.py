@@ -25,7 +25,7 @@ class GrootTeacher(VLATeacher):
             _ = step.proc  # built now, while remote code is refused
         policy, bf16_devices = checkpoint.policy, ("cpu", "cuda") if checkpoint.config.use_bf16 else ()
         head = GrootHead(policy._groot_model.action_head, self._infer, bf16_devices)
-        self.own_noise_shape = head.noise_shape
+        self._own_noise_shape = head.noise_shape
         self._steps = policy._resolve_prediction_horizon(torch.empty(1, *head.noise_shape))
         usual = checkpoint.usual
         execute = min(usual.execute, policy._action_queue_steps, self._steps)

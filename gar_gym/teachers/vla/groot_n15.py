@@ -45,7 +45,7 @@ class GrootN15Teacher(VLATeacher):
                 str(folder), embodiment, data.modality_config(), data.transform(), device="cpu"
             )
         head = GrootHead(self.policy.model.action_head, self._infer, bf16_devices=("cuda",))
-        self.own_noise_shape, commands = head.noise_shape, [each.index for each in robocasa.LAYOUT.commands]
+        self._own_noise_shape, commands = head.noise_shape, [each.index for each in robocasa.LAYOUT.commands]
 
         def motion(x: Tensor) -> Tensor:
             """Its decoding, but with the commands left for our threshold, which is the same 0.5."""

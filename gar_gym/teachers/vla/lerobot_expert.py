@@ -19,7 +19,7 @@ class ExpertTeacher(VLATeacher):
     ) -> None:
         self.checkpoint, self.flow, config = checkpoint, checkpoint.policy.model, checkpoint.config
         layout = options.layout(config.chunk_size, checkpoint.usual, causal)
-        self.own_noise_shape = config.chunk_size, config.max_action_dim
+        self._own_noise_shape = config.chunk_size, config.max_action_dim
         self._cache: Any = None  # the model's own cache object, emptied, as a pattern
         super().__init__(
             checkpoint.policy,
@@ -56,11 +56,9 @@ class ExpertTeacher(VLATeacher):
         # Positions count only unmasked tokens, so absent cameras and padding can go.
         cameras, used = [index for index, mask in enumerate(present) if mask.any()], is_text.any(0)
         images, present = ([parts[index] for index in cameras] for parts in (images, present))
-        step = arguments_of(
-            self.flow,
-            "denoise_step",
-            lambda: self.flow.sample_actions(images, present, tokens[:, used], is_text[:, used], *state),
-        )
+        parts = images, present, tokens[:, used], is_text[:, used], *state
+        noise = images[0].new_zeros(len(tokens), *self.own_noise_shape)  # or it would draw some
+        step = arguments_of(self.flow, "denoise_step", lambda: self.flow.sample_actions(*parts, noise=noise))
         self._cache = step["past_key_values"]
         layers = [(layer.keys, layer.values) for layer in self._cache.layers]
         for layer in self._cache.layers:

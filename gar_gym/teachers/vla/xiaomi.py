@@ -25,6 +25,7 @@ from gar_gym.teachers.vla.base import (
     fold,
     given_noise,
     join_padded,
+    without_noise,
 )
 from gar_gym.teachers.vla.checkpoints import RemoteCodeError, complete_loading
 from gar_wrappers import libero, robocasa
@@ -72,7 +73,7 @@ class XiaomiTeacher(VLATeacher):
                 dtype=DTYPE,
                 attn_implementation="flash_attention_2" if flash else "eager",
             ).to(DTYPE)
-        self.own_noise_shape = horizon, width = self.processor.get_action_mask(self.robot).shape[1:]
+        self._own_noise_shape = horizon, width = self.processor.get_action_mask(self.robot).shape[1:]
         is_libero = self.robot == _LIBERO
         layout = options.layout(horizon, libero.LAYOUT if is_libero else robocasa.LAYOUT, causal=True)
         decode = partial(self.processor.decode_action, robot_type=self.robot)
@@ -147,10 +148,11 @@ class XiaomiTeacher(VLATeacher):
 
     def _encode(self, observations: dict[str, Any]) -> dict[str, Any]:
         """Masks and rotary tables are the model's own: its versions number positions differently."""
-        steps = [
-            arguments_of(self._network, "dit_forward", partial(self._infer, each))
-            for each in each_context(observations)
-        ]
+        with without_noise():
+            steps = [
+                arguments_of(self._network, "dit_forward", partial(self._infer, each))
+                for each in each_context(observations)
+            ]
         lead = 1 + steps[0]["state_embed"].shape[1]  # the sink and the states
         kept, whole = lead + self.layout.horizon, lead + self.own_noise_shape[0]
         masks = [step["attn_mask"][:, 0].bool() for step in steps]

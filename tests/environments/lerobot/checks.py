@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from gar_gym import GARPolicy, distill, verify
-from gar_gym.teachers.verification import made_up
+from gar_gym.teachers.probes import made_up
 from tests.models import QUICK
 
 
