@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from benchmarks.stages import EVALUATION_SEED
+from benchmarks.stages import EVALUATION_SEED, Stages
 from benchmarks.tasks import TASKS, TEACHERS
 from gar_gym.cli import main as cli
 from gar_gym.evaluation import CONTROLS
@@ -29,8 +29,13 @@ def gar(*arguments: object, unless: Path | None = None) -> None:
         raise SystemExit(status)
 
 
-def reference(name: str, home: Path, episodes: int, pusht_zarr: Path | None, device: str) -> None:
-    run, bank, demonstrations = home / "analyses", home / "paper-bank", TASKS[name].demonstrations(pusht_zarr)
+def reference(name: str, out: Path, episodes: int, pusht_zarr: Path | None, device: str) -> None:
+    stages = Stages(TASKS[name], out, pusht_zarr, device)
+    run, bank, demonstrations = (
+        stages.folder / "analyses",
+        stages.folder / "paper-bank",
+        stages.demonstrations,
+    )
     run.mkdir(parents=True, exist_ok=True)
     np.savez(
         run / "contexts.npz", observations=demonstrations.observations, episodes=demonstrations.episode_ids
@@ -69,7 +74,6 @@ def reference(name: str, home: Path, episodes: int, pusht_zarr: Path | None, dev
         *policies,
         "--out",
         run / "controls",
-        unless=run / "controls/results.json",
     )
     gar("report", run)
 
@@ -96,7 +100,7 @@ def main(
         if name == "libero":
             two_cans(out / name)
         else:
-            reference(name, out / name, episodes, pusht_zarr, device)
+            reference(name, out, episodes, pusht_zarr, device)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,13 @@ import numpy as np
 
 from benchmarks.experts import successes
 from benchmarks.libero_experts import EXPERTS, LiberoHand
+from benchmarks.runs import claim
 from benchmarks.tasks import RECORDINGS
 from gar_wrappers.libero import CAMERAS, LAYOUT
 
 TASK, EPISODES, IMAGE_SIZE = "libero_object/0", 80, 64
 STRIDE = 3  # drawing takes nearly all of the time, and neighbouring frames add little
-FRAMES = RECORDINGS / "libero-frames.npz"
+FRAMES = RECORDINGS / "libero-frames/frames.npz"
 
 
 class DrawSome(gym.Wrapper):
@@ -25,6 +26,7 @@ class DrawSome(gym.Wrapper):
 
 
 def main() -> None:
+    claim(FRAMES.parent)
     suite, task = TASK.split("/")
     options = {"image_size": IMAGE_SIZE, "objects": 2, "terminate_on_success": False}
     env = DrawSome(gym.make("gar_wrappers:gar/Libero-v0", suite=suite, task=task, **options))
@@ -36,7 +38,6 @@ def main() -> None:
         seen = {key: observations[key][rows] for key in ("instruction", "state", *CAMERAS)}
         chunks = actions[rows[:, None] + np.arange(LAYOUT.horizon)].astype(np.float32)
         parts.append({**seen, "chunks": chunks, "episodes": np.full(len(rows), number)})
-    FRAMES.parent.mkdir(parents=True, exist_ok=True)
     np.savez(FRAMES, **{key: np.concatenate([part[key] for part in parts]) for key in parts[0]})
 
 

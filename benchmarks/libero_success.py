@@ -12,6 +12,7 @@ import tyro
 
 from benchmarks.libero_experts import EXPERTS
 from benchmarks.libero_teacher import STATE_ONLY, demonstrations
+from benchmarks.runs import claim
 from benchmarks.tasks import TEACHERS
 from gar_gym import GARPolicy, TeacherPolicy, distill
 from gar_gym.cli import tables
@@ -22,7 +23,7 @@ from gar_gym.teachers import FlowTransformer
 
 def distilled(out: Path) -> GARPolicy:
     teacher = FlowTransformer.load(TEACHERS / "libero").teacher()
-    if not (out / "default").exists():
+    if not (claim(out) / "default").exists():
         distill(teacher, demonstrations(), bank=out / "bank").save(out / "default")
     return GARPolicy.load(out / "default", teacher)
 

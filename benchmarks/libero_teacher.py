@@ -10,6 +10,7 @@ import tyro
 
 from benchmarks.experts import successes
 from benchmarks.libero_experts import EXPERTS, LiberoHand
+from benchmarks.runs import claim
 from benchmarks.tasks import RECORDINGS
 from gar_gym import ActionLayout
 from gar_gym.storage import require_vacant
@@ -26,13 +27,12 @@ def demonstrations() -> Demonstrations:
     episodes = []
     for name, script in EXPERTS.items():
         suite, task = name.split("/")
-        path = RECORDINGS / f"{suite}-{task}.npz"
+        path = claim(RECORDINGS / f"{suite}-{task}") / "demonstrations.npz"
         if not path.exists():
             env = gym.make(
                 "gar_wrappers:gar/Libero-v0", suite=suite, task=task, terminate_on_success=False, **STATE_ONLY
             )
             fresh = Demonstrations.from_episodes(successes(name, env, LiberoHand, script, EPISODES))
-            path.parent.mkdir(parents=True, exist_ok=True)
             np.savez(path, actions=fresh.actions, ends=fresh.episode_ends, **fresh.observations)
         arrays = dict(np.load(path))
         actions, ends = arrays.pop("actions"), arrays.pop("ends")

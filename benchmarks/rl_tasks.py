@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 
 from benchmarks import metaworld_task
+from benchmarks.runs import claim
 from benchmarks.stages import Stages
 from benchmarks.tasks import TASKS, Task
 from gar_gym import ActionLayout, GARPolicy, distill
@@ -45,8 +46,10 @@ def make_env(name: str):
 def prior(name: str, out: Path, pusht_zarr: Path | None = None) -> GARPolicy:
     task, folder = RL_TASKS[name], out / name
     if name not in DEMONSTRATIONS:
-        return Stages(task, out.with_name("reference"), pusht_zarr).default()
-    if not (folder / "teacher").exists():
+        stages = Stages(task, out.with_name("reference"), pusht_zarr)
+        claim(folder, demonstrations=stages.data)
+        return stages.default()
+    if not (claim(folder) / "teacher").exists():
         every = task.demonstrations()
         ends = every.episode_ends[: DEMONSTRATIONS[name]]
         few = Demonstrations(every.observations[: ends[-1]], every.actions[: ends[-1]], ends)

@@ -20,6 +20,7 @@ from lerobot.policies.factory import make_pre_post_processors
 from lerobot.policies.smolvla.configuration_smolvla import SmolVLAConfig
 from lerobot.policies.smolvla.modeling_smolvla import SmolVLAPolicy
 
+from benchmarks.runs import claim
 from benchmarks.small_smolvla import features
 from gar_gym import distill, load_teacher, verify
 from gar_gym.cli.bench import StillLife
@@ -50,7 +51,7 @@ def timed(call: Callable[[], object]) -> float:
 
 
 def main(folder: Path = Path("runs/smolvla-full"), device: str = "cpu") -> None:
-    if not (folder / "model.safetensors").exists():
+    if not (claim(folder) / "model.safetensors").exists():
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # so that its memory is not counted
             pool.submit(save, folder).result()
     teacher, rng = load_teacher(folder, device=device), np.random.default_rng(0)

@@ -14,9 +14,11 @@ from lerobot.policies.factory import make_pre_post_processors
 from lerobot.policies.smolvla.modeling_smolvla import SmolVLAPolicy
 
 from benchmarks.libero_frames import FRAMES, IMAGE_SIZE
+from benchmarks.runs import claim
 from benchmarks.small_smolvla import features, small_config
 from gar_gym import distill, load_teacher
 from gar_gym.progress import progress_bar
+from gar_wrappers.contents import file_digest
 
 BATCH_SIZE = 64
 
@@ -64,10 +66,13 @@ def train(frames: dict[str, np.ndarray], out: Path, updates: int) -> None:
 
 def main(out: Path = Path("runs/smolvla"), updates: int = 4000) -> None:
     frames = dict(np.load(FRAMES))
+    claim(FRAMES.parent, libraries=False)
+    claim(out, frames=file_digest(FRAMES), updates=updates)
     if not (out / "teacher/model.safetensors").exists():
         train(frames, out, updates)
     teacher = load_teacher(out / "teacher", image_size=IMAGE_SIZE)
-    distill(teacher, frames, episodes=frames["episodes"], samples=16, bank=out / "bank").save(out / "policy")
+    if not (out / "policy").exists():
+        distill(teacher, frames, samples=16, bank=out / "bank").save(out / "policy")
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.runs import claim
 from benchmarks.tasks import Task
 from gar_gym import GARPolicy, TeacherPolicy, collect, distill, storage
 from gar_gym.acting import Policy
+from gar_gym.arrays import digest
 from gar_gym.distillation.accuracy import moment_errors
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.sources import Source
@@ -25,8 +27,9 @@ EVALUATION_SEED = 2027  # never used while choosing teachers or recipes
 
 class Stages:
     def __init__(self, task: Task, out: Path, pusht_zarr: Path | None = None, device: str = "cpu") -> None:
-        self.task, self.folder = task, out / task.name
         self.teacher, self.demonstrations = task.teacher().to(device), task.demonstrations(pusht_zarr)
+        self.data = digest(torch.tensor(part) for part in vars(self.demonstrations).values())
+        self.task, self.folder = task, claim(out / task.name, demonstrations=self.data, device=device)
         self.source = Source(self.teacher, self.demonstrations)
 
     def policy(self, name: str, make: Callable[[], GARPolicy]) -> GARPolicy:

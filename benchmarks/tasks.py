@@ -12,6 +12,7 @@ import gymnasium as gym
 import torch
 
 from benchmarks import experts, metaworld_task
+from benchmarks.runs import claim
 from gar_gym import ActionLayout, Command, FlowTeacher, History, storage
 from gar_gym.evaluation import Evaluation
 from gar_gym.teachers import Demonstrations, FlowTransformer, read_zarr
@@ -39,13 +40,16 @@ class Task:
         return [float(each.success) if self.record else each.best_reward for each in evaluation.episodes]
 
     def demonstrations(self, pusht_zarr: Path | None = None) -> Demonstrations:
-        """Recorded or read once, and then kept under ``runs/``."""
-        path = RECORDINGS / f"{self.name}.safetensors"
-        if not path.exists():
-            if not (self.record or pusht_zarr):
+        """Scripted ones are recorded once, and then kept under ``runs/``."""
+        if self.record is None:
+            if pusht_zarr is None:
                 raise ValueError("PushT needs --pusht-zarr, Diffusion Policy's pusht_cchi_v7_replay.zarr.")
-            fresh = self.record() if self.record else read_zarr(pusht_zarr)
-            storage.write_tensors(path, {key: torch.tensor(part) for key, part in vars(fresh).items()})
+            return read_zarr(pusht_zarr)
+        path = claim(RECORDINGS / self.name) / "demonstrations.safetensors"
+        if not path.exists():
+            storage.write_tensors(
+                path, {key: torch.tensor(part) for key, part in vars(self.record()).items()}
+            )
         return Demonstrations(**{key: part.numpy() for key, part in storage.read_tensors(path).items()})
 
 

@@ -16,6 +16,7 @@ import rich
 import tyro
 
 from benchmarks.random_vlas import save_full_size
+from benchmarks.runs import claim
 from gar_gym import load_teacher
 from gar_gym.cli import tables
 from gar_gym.cli.arguments import Bench
@@ -49,7 +50,7 @@ def main(
         device=device, compile=compile, batches=(1, 64) if gpu else (1,), seconds=10 if gpu else 60
     )
     for kind in kinds:
-        folder = (out / kind).resolve()
+        folder = claim(out / kind).resolve()
         # A process for each step, so that one model's memory is free before the next.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             if not (folder / "checkpoint/model.safetensors").exists():

@@ -48,8 +48,8 @@ def require_actor(policy: Any) -> None:
             else "For a function or a model of your own, subclass gar_gym.acting.BasePolicy."
         )
         raise TypeError(
-            f"Expected a policy, such as a GARPolicy or a RemotePolicy; got {type(policy).__name__}, which does "
-            f"not say what chunks it makes. {hint}"
+            f"Expected a policy, such as a GARPolicy or a RemotePolicy; got {type(policy).__name__}, "
+            f"which does not say what chunks it makes. {hint}"
         )
 
 

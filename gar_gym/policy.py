@@ -167,7 +167,7 @@ class GARPolicy(Policy):
         distribution = self.read_out(*outputs)
         if noise is None:
             return distribution.mode
-        return distribution.from_noise(noise.to(distribution.scale.device), mean_only)
+        return distribution.from_noise(noise, mean_only)
 
     def teacher_pass(
         self, batch: Batch, single: bool = False, condition: Any = None
@@ -187,10 +187,11 @@ class GARPolicy(Policy):
         self, features: Tensor, one_step: Tensor, scale: Tensor, offset: Tensor
     ) -> ChunkDistribution:
         """The distribution, in the environment's units, from what ``teacher_pass`` returned."""
-        gaussian, commands = self.readouts(features, one_step)
+        readouts = self.readouts
+        gaussian, commands = readouts(features, one_step)
         if (dtype := gaussian.loc.dtype) is torch.float64:
             scale, offset = scale.to(dtype), offset.to(dtype)
-        return ChunkDistribution(gaussian, commands, self.readouts.coordinates, scale, offset)
+        return ChunkDistribution(gaussian, commands, readouts.coordinates, scale, offset)
 
 
 def require_gar(policy: Any) -> GARPolicy:

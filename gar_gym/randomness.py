@@ -1,4 +1,4 @@
-"""Keeping our work, and a teacher's, off torch's global generator, which other threads may be drawing from."""
+"""Keeping our work, and a teacher's, off torch's global generator, which other threads may be using."""
 
 from __future__ import annotations
 

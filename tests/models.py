@@ -18,6 +18,7 @@ GRIPPER_LAYOUT = ActionLayout(
 )
 SPACE = spaces.Box(-1, 1, (3,), np.float32)
 QUICK = replace(RECIPES["paper"], samples=16, schedule=Schedule(evaluate_every=50, max_updates=100))
+BRIEF = replace(RECIPES["default"], samples=4, rounds=1, schedule=QUICK.schedule)
 
 
 def contexts(count, seed=0):

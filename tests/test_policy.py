@@ -164,7 +164,9 @@ def test_stepwise_matches_wrap_with_history_across_episodes():
     for env, log in zip(envs.envs, logs, strict=True):
         np.testing.assert_allclose(env.log[:3], log[:3], atol=1e-5)
     with pytest.raises(ValueError, match="changed from 2 to 1"):
-        actor.act(observations[0])
+        actor.act(observations[0], episode_start=False)
+    with pytest.raises(ValueError, match="Pass episode_start"):
+        actor.act(observations)
     assert actor.act(observations[0], episode_start=True).shape == (2,)
 
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-from dataclasses import replace
 from unittest import mock
 
 import huggingface_hub
@@ -10,7 +9,7 @@ import pytest
 from benchmarks.tasks import TEACHERS
 from gar_gym import GARPolicy, distill, load_teacher
 from gar_gym.cli import main
-from tests.models import QUICK, contexts
+from tests.models import BRIEF, contexts
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
 STATES = np.random.default_rng(0).normal(size=(20, 19)).astype(np.float32)
@@ -36,7 +35,12 @@ def hub(tmp_path, monkeypatch):
 
 
 def small(teacher):
-    return distill(teacher, STATES, recipe=replace(QUICK, samples=2), progress=False)
+    return distill(
+        teacher,
+        STATES,
+        recipe=BRIEF,
+        progress=False,
+    )
 
 
 def same(first, second, observations):
@@ -50,7 +54,7 @@ def test_a_small_teacher_travels_with_its_policy(hub):
     assert hub.api.create_repo.call_args.kwargs["private"]
     folder = huggingface_hub.snapshot_download("lab/gar")
     card = huggingface_hub.ModelCard.load(f"{folder}/README.md")
-    assert card.data.library_name == "gar-gym" and "| Covariance | diagonal |" in card.text
+    assert card.data.library_name == "gar-gym" and "| Covariance | markov |" in card.text
     with open(f"{folder}/policy.json") as file:  # noqa: PTH123
         assert str(TEACHERS) not in file.read() + card.text
 

@@ -70,8 +70,9 @@ def covering_difference(
 
     def likely_bits(side: Mapping[Any, Sequence[Hashable]], unseen: int) -> np.ndarray:
         tallies = [_frequencies(labels, scene) for scene, labels in side.items()]
-        # A label that was seen once stands for about one more that was not.
-        weights = [np.append(each, np.ones(unseen * (1 + (each == 1).sum()))) for each in tallies]
+        # Labels that were seen once or twice stand for others that were not seen at all.
+        missed = [unseen * (1 + 2 * (each <= 2).sum()) for each in tallies]
+        weights = [np.append(each + unseen, np.ones(n)) for each, n in zip(tallies, missed, strict=True)]
         return np.mean([_bits(rng.dirichlet(each, RESAMPLES // 10)) for each in weights], axis=0)
 
     low = np.percentile(likely_bits(a, 0) - likely_bits(b, 1), 2.5)

@@ -20,7 +20,7 @@ def bank_identity(bank: Bank) -> str:
 
 
 def recorded(job: Job) -> dict[str, Any] | None:
-    """The run's manifest of this very analysis, if it has one. One that does not say what it is of is None."""
+    """The run's manifest of this very analysis, if it has one that records its inputs."""
     earlier = job.resume(alone=False)
     if earlier and "teacher" not in earlier:  # as in format 1, and the demo's
         _require_same_settings(job, earlier.get("settings") or {})

@@ -77,7 +77,7 @@ def hollow(samples: Float[Tensor, "contexts samples d"]) -> Bool[Tensor, " conte
 
 @torch.no_grad()
 def needs_float64(readouts: Readouts, banks: Sequence[Bank]) -> bool:
-    """Whether rounding a chunk to float32 would move its density: the noise is fine, and the actions are large."""
+    """Whether rounding a chunk to float32 would move its density, as when large actions have fine noise."""
     coordinates, generator, lost = readouts.coordinates, torch.Generator().manual_seed(0), []
     for shard in (shard for bank in banks for shard in bank.shards(Split.TUNING)):
         gaussian, scale = readouts(shard.features, shard.one_step)[0], coordinates.motion(shard.scale)

@@ -64,7 +64,7 @@ def collect(
         batch_size: The most chunks in one call of ``velocity``. By default 256, or 4,096 on a GPU. It is
             halved whenever memory runs out.
         cluster: Spread the shards over Ray. Its workers must see the teacher's and the observations' files.
-        action_extent: How far each channel of an action can range. By default, as far as in the demonstrations.
+        action_extent: How far each action channel can range. By default, as in the demonstrations.
         notes: JSON to keep in ``bank.json``.
     """
     require_teacher(teacher)
@@ -181,7 +181,7 @@ class _Collector:
         return min(probe_count(self.teacher) // 2 * 2, _CHECKED)
 
     def _within_memory(self, work: Callable[[int], None]) -> None:
-        """Call it with the most rows for one pass, and again with half as many for as long as memory runs out."""
+        """Call it with the most rows for one pass, and with half as many whenever memory runs out."""
         while True:
             most = self.batch_size or self.teacher.usual_rows
             try:

@@ -55,7 +55,7 @@ def recorded_episodes(arrays: Mapping[str, Any], size: int) -> np.ndarray | None
 def blocks(
     size: int, vectors: Callable[[np.ndarray], Float[np.ndarray, "rows size"]]
 ) -> Int[np.ndarray, " size"]:
-    """Contiguous blocks, to stand in for episodes that were not given. ``vectors`` reads some rows as numbers.
+    """Contiguous blocks, to stand in for unknown episodes. ``vectors`` reads some rows as numbers.
 
     Each edge moves to a nearby jump between consecutive rows, if there is one: an episode began there.
     """

@@ -137,7 +137,8 @@ class _Run:
     def rounds(self, given: dict[str, Any], env: MakeEnv, num_envs: int) -> None:
         """Round 0 takes the given observations, or the teacher's states. The rest take the student's."""
         recipe = self.recipe
-        brief = replace(recipe, schedule=replace(recipe.schedule, max_updates=_UPDATES_BETWEEN_ROUNDS))
+        updates = min(recipe.schedule.max_updates or _UPDATES_BETWEEN_ROUNDS, _UPDATES_BETWEEN_ROUNDS)
+        brief = replace(recipe, schedule=replace(recipe.schedule, max_updates=updates))
         for number in range(recipe.rounds + 1):
             folder = self.folder / f"round-{number}"
             if number == 0 and given["observations"] is not None:
@@ -151,7 +152,7 @@ class _Run:
     def _visit(
         self, number: int, policy: Policy, env: MakeEnv, seed: int, num_envs: int, folder: Path
     ) -> None:
-        """The states are not kept. A resumed round visits them again, and ``collect`` sees that they are the same."""
+        """The states are not kept: a resumed round visits them again, and ``collect`` compares them."""
         contexts = max(self.recipe.contexts // self.recipe.rounds, 1)
         contexts = min(contexts, self._within_budget(number, contexts).context_limits[Split.FITTING])
         job = bank_job(

@@ -27,7 +27,7 @@ _ADVICE = "Check noise_at, the sign of velocity, scale, and the observations' un
 def require_plausible_teacher(
     teacher: FlowTeacher, batch: Batch, extent: Float[np.ndarray, " dim"] | None, max_rows: int | None
 ) -> None:
-    """``extent`` is how far each channel ranges in the demonstrations, or may in the environment, if known."""
+    """``extent`` is each channel's range in the demonstrations or the environment, if known."""
     shape, (execute, dim) = (batch_size(batch), _DRAWS, *teacher.noise_shape), teacher.layout.shape
     noise = torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
     condition = teacher.condition(batch)
@@ -37,8 +37,9 @@ def require_plausible_teacher(
     for channel in moving if extent is not None else ():
         if extent is not None and sd[channel] > extent[channel] >= extent[moving].max() / 2 > 0:
             raise ValueError(
-                f"The teacher's actions are absurd: at one observation, channel {channel} has a standard deviation "
-                f"of {sd[channel]:,.3g}, and the robot's whole range there is {extent[channel]:,.3g}. {_ADVICE}"
+                f"The teacher's actions are absurd: at one observation, channel {channel} has a standard "
+                f"deviation of {sd[channel]:,.4g}, and the robot's whole range there is "
+                f"{extent[channel]:,.4g}. {_ADVICE}"
             )
     if teacher.decode is not None or not len(moving):  # x is then in no known unit
         return
@@ -62,24 +63,26 @@ def require_plausible_fit(readouts: Readouts, banks: Sequence[Bank]) -> None:
     """At the tuning contexts, it must not stray far beyond all that the teacher does at any of them."""
     if not readouts.coordinates.size:
         return
-    strays, seen = [], []
+    strays, seen, rounding = [], [], 0.0
     for shard in (shard for bank in banks for shard in bank.shards(Split.TUNING)):
         gaussian, samples = (
             readouts(shard.features, shard.one_step)[0],
             readouts.coordinates.motion(shard.samples),
         )
         strays.append(((gaussian.loc - samples.mean(1)).square() + gaussian.variance()).mean(1).sqrt())
+        offsets = readouts.coordinates.motion(shard.offset / shard.scale)
+        rounding = max(rounding, torch.finfo(torch.float32).eps * float(offsets.abs().max()))
         seen.append(samples[:, [0, -1]].flatten(0, 1))
     seen.append(readouts.coordinates.motion(next(banks[0].shards(Split.FITTING)).samples[:, 0]))
     low, high = np.percentile(torch.cat(seen).numpy(), [10, 90], axis=0)
     stray, rare = np.percentile(torch.cat(strays).numpy(), [50, 90], method="lower")
     extent = float(np.sqrt(np.square(high - low).mean()))
-    if not max(stray / _MEDIAN_STRAY, rare / _RARE_STRAY) <= extent + 1e-3:
+    if not max(stray / _MEDIAN_STRAY, rare / _RARE_STRAY) <= extent + 1e-3 + rounding:
         unit = float(shard.scale.abs().max())
         raise ValueError(
-            f"The fit is absurd: at held-out contexts its chunks lie up to {unit * rare:,.3g} from the teacher's "
-            f"mean, and the teacher's own span only {unit * extent:,.3g}. Look for observations that are corrupt "
-            "or in other units, and give it more of them; the paper's recipe needs hundreds."
+            f"The fit is absurd: at held-out contexts its chunks lie up to {unit * rare:,.3g} from the "
+            f"teacher's mean, and the teacher's own span only {unit * extent:,.3g}. Look for corrupt "
+            "observations or other units, and give it more contexts; the paper's recipe needs hundreds."
         )
 
 

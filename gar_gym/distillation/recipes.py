@@ -20,7 +20,7 @@ class Recipe:
 
     Attributes:
         network: ``"paper"`` or ``"residual"``. It also decides how contexts and noise are drawn.
-        contexts: The most fitting contexts, if ``budget`` can pay for them. Tuning and evaluation contexts come on top.
+        contexts: The most fitting contexts, as far as ``budget`` goes. Held-out contexts come on top.
         samples: Teacher chunks at a context. There are fewer where ``budget`` calls for that.
         budget: The most teacher chunks in all, if there is a limit.
         probe_time: How far along the flow the one pass is made, rounded to one of the teacher's steps.
@@ -61,7 +61,7 @@ class Recipe:
         if not self.budget:
             held_out = max(self.contexts // 10, _FEWEST_HELD_OUT)
             return {Split.FITTING: self.contexts, Split.TUNING: held_out, Split.EVALUATION: held_out}
-        # Evaluation contexts take the full number of samples, so there are few. Each of the others takes a pair.
+        # Evaluation contexts take the full number of samples, so there are few. The others need a pair.
         wanted = min(max(self.contexts // 80, _FEWEST_HELD_OUT), _MOST_EVALUATION)
         evaluation = max(min(wanted, self.budget // (4 * self.samples)), 1)
         pairs = (self.budget - evaluation * self.samples) // 2

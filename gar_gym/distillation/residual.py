@@ -25,7 +25,7 @@ from gar_gym.readouts.residual import ResidualNetwork
 SD_WEIGHT = 16.0
 # 0 leaves the principal components as they are, and 1 gives them all the same variance.
 WHITENING = 0.4
-_ROUNDING = 4 * torch.finfo(torch.float32).eps
+_EPSILON = torch.finfo(torch.float32).eps
 _SURE_LATENT, _MAX_HOLD = 2.5, 20.0
 _ROWS_FOR_COMPONENTS, _ROWS_FOR_SLOPE = 4096, 32_768
 
@@ -37,8 +37,10 @@ def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[st
     even, odd = (first + second) / 2, (first - second) / 2
     variance = odd.square().mean(1) + (even.var(1) if pairs > 1 and coordinates.size else 0)
     decoded = shard.decoded()
-    # Noise too fine for a float32 action would be rounded away, and then scored as impossible.
-    resolution = _ROUNDING * (coordinates.motion(decoded / shard.scale).abs().amax(1) + even.abs().amax(1))
+    # Otherwise the teacher's own chunks, which are rounded to float32, would be scored as impossible.
+    resolution = _EPSILON * (
+        coordinates.motion(decoded / shard.scale).abs().amax(1) / 2 + 8 * even.abs().amax(1)
+    )
     bits = coordinates.is_on(decoded)
     return {
         "location": coordinates.with_commands(

@@ -60,8 +60,10 @@ class ChunkDistribution(Distribution):
     def from_noise(self, noise: Float[Tensor, "... execute dim"], mean_only: bool = False) -> Tensor:
         """The chunk that this standard normal noise stands for. With ``mean_only``, only commands vary."""
         coordinates, motion = self.coordinates, self.gaussian.loc
+        if noise.dtype is not motion.dtype or noise.device != motion.device:
+            noise = noise.to(motion)
         if not mean_only:
-            motion = motion + self.gaussian.color(coordinates.motion(noise.to(motion.dtype)))
+            motion = motion + self.gaussian.color(coordinates.motion(noise))
         chunk = self._decode(motion)
         if not coordinates.layout.commands:
             return chunk

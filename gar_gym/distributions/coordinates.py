@@ -80,6 +80,6 @@ class Coordinates(nn.Module):
         self, chunk: Float[Tensor, "... execute dim"], commands: Float[Tensor, "... execute commands"]
     ) -> Float[Tensor, "... execute dim"]:
         """A copy of ``chunk`` with these values in those channels."""
-        return chunk.index_copy(
-            -1, self.command_index, commands.to(chunk.dtype).expand(*chunk.shape[:-1], -1)
-        )
+        if commands.dtype is not chunk.dtype or commands.shape[:-1] != chunk.shape[:-1]:
+            commands = commands.to(chunk.dtype).expand(*chunk.shape[:-1], -1)
+        return chunk.index_copy(-1, self.command_index, commands)

@@ -45,14 +45,14 @@ def compare(
 ) -> dict[str, Evaluation]:
     """Evaluate each named policy on the same starts. See ``rollout`` for the other options.
 
-    An episode whose simulator raises an error or returns NaN, or whose process dies, gets three attempts. It is
-    then reported as a crash, and counts as a failure.
+    An episode whose simulator raises an error or returns NaN, or whose process dies, gets three attempts.
+    It is then reported as a crash, and counts as a failure.
 
     Args:
         make_env: Returns a plain environment; or a suite, which is a list of ``Task``.
         episodes: How many of each task.
         out: A folder to which each episode is written as it ends. The same call again resumes it, and
-            more episodes or policies extend it. Recorded episodes are replayed first, to check the environment.
+            more episodes or policies extend it. Replays first check that the environment is the same.
         videos: Film each episode, into ``out/videos``.
         cluster: Spread the episodes over Ray, where each worker runs ``num_envs`` environments.
     """
@@ -126,7 +126,7 @@ def evaluate(
 
 @dataclass(frozen=True)
 class _Runner:
-    """``slots`` gives each start its row of the policy's batch, and ``videos`` each policy a folder, if any."""
+    """``slots`` gives each start its row of the policy's batch, and ``videos`` each policy a folder."""
 
     policies: Mapping[str, Actor]
     tasks: Mapping[Any, MakeEnv]

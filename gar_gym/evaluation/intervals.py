@@ -26,7 +26,7 @@ class Interval(NamedTuple):
 
 
 def success_rate(*tasks: Sequence[bool]) -> Interval:
-    """The fraction of successes, averaged over tasks: Wilson's interval, widened where that covers too little.
+    """The fraction of successes, averaged over tasks: Wilson's interval, widened where it falls short.
 
     Over several tasks it is a little wide, since their differences count as chance.
     """
@@ -57,8 +57,8 @@ def success_difference(
 ) -> Interval:
     """``a - b`` in points, from ``{task: outcomes}``, with a score interval. Tasks weigh equally.
 
-    Outcomes are booleans or scores from 0 to 1. If ``paired``, episodes of one index shared their start. Nothing
-    is drawn at random, so ``seed`` changes nothing.
+    Outcomes are booleans or scores from 0 to 1. If ``paired``, episodes of one index shared their start.
+    Nothing is drawn at random, so ``seed`` changes nothing.
     """
     if not a or a.keys() != b.keys():
         raise ValueError(f"Both sides need the same tasks, at least one; got {list(a)} and {list(b)}.")

@@ -47,7 +47,7 @@ def time_calls(
 ) -> Timings:
     """Time each call, such as ``policy.act``, which must wait for its device.
 
-    The calls take turns, in rotating order, so that a machine's drift slows them all alike. After ``patience``
+    The calls take turns, in rotating order, so that any drift slows them all alike. After ``patience``
     seconds, two warm-up rounds and three timed ones are enough.
     """
     names, rounds, warm_up = list(calls), list[np.ndarray](), WARM_UP

@@ -49,7 +49,7 @@ def summarize(
 
 
 def write_results(folder: Path, results: Mapping[str, Any]) -> None:
-    """Beside a log, they gain the policies that only the log has, and a mark of the episodes they stand for."""
+    """Beside a log, they gain the policies that only the log has, and a hash of that log."""
     if (folder / EPISODES).exists():
         rows, recorded = results["policies"], storage.read_manifest(folder, "evaluation")
         own = [recorded.get("aliases", {}).get(name, name) for name in rows]

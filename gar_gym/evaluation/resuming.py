@@ -1,4 +1,4 @@
-"""An evaluation's folder: what it may be extended by, and the checks before any episode in it is used again."""
+"""An evaluation's folder: what may extend it, and the checks before its episodes are used again."""
 
 from __future__ import annotations
 

@@ -22,8 +22,8 @@ def with_retries(
 ) -> Iterator[Episode]:
     """Yield each start's episode once.
 
-    A policy can cause a crash. So a further attempt counts only if it retraces the one that crashed, in this run
-    or an ``earlier`` one; where the environment does not repeat itself, the crash stands.
+    A policy can cause a crash. So a further attempt counts only if it retraces the one that crashed, in
+    this run or an ``earlier`` one. Where the environment does not repeat itself, the crash stands.
     """
     waiting, suspects, attempts = dict.fromkeys(starts), set[Start](), Counter[Start]()
     crashes = {start: each for start, each in earlier.items() if each.crash and each.trace}

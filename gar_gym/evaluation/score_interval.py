@@ -1,9 +1,9 @@
 """Score intervals for a weighted sum of means of bounded values.
 
 A value is in the interval if the estimate lies within ``z`` standard errors of it, where the error is that of
-the likeliest distributions with that value. Those may put weight on a bound that was never seen, so the interval
-never shrinks to a point. For successes this is Wilson's interval; for a paired difference of them, Tango's; and
-for an unpaired one, Miettinen and Nurminen's.
+the likeliest distributions with that value. Those may put weight on a bound that was never seen, so the
+interval never shrinks to a point. For a paired difference in success it is Tango's interval, and for an
+unpaired one Miettinen and Nurminen's; both with a continuity correction.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy import optimize
 
-# The continuity correction, as a share of the step by which one value moves the estimate. Within a few steps of
-# the bound, counts are so skewed that the uncorrected interval covers as little as 86%.
+# The continuity correction, as a share of the step by which one value moves the estimate. Within a few
+# steps of the bound, counts are so skewed that the uncorrected interval covers as little as 86%.
 _NEAR_THE_BOUND, _ELSEWHERE, _FEW_STEPS = 0.5, 0.2, 6
 
 

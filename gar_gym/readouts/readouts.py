@@ -86,7 +86,7 @@ class Readouts(nn.Module):
 
     @property
     def average_factor(self) -> Float[Tensor, "d d"] | None:
-        """The Cholesky factor of their covariance, averaged over the fitting contexts, until the weights change."""
+        """The Cholesky factor of their mean covariance at the fitting contexts, until the weights change."""
         return self._present_fit().average_factor
 
     def record_fit(self, summary: dict[str, Any], average_factor: Float[Tensor, "d d"] | None) -> None:
@@ -132,7 +132,7 @@ class Readouts(nn.Module):
             )
         if odd := sorted(weights.keys() ^ plain.state_dict().keys()):
             raise ValueError(
-                f"These readouts could not be opened again, as their tensors are not the usual ones ({odd[0]}). "
+                f"These readouts could not be opened again, as their tensors are unusual ({odd[0]}). "
                 "Make pruning or a parametrisation permanent first, as torch's prune.remove does."
             )
         storage.write_tensors(

@@ -148,7 +148,7 @@ class _Run:
         self._crashed[rows] = info.get("_record", np.zeros_like(mask))[rows]
 
     def require_independent_starts(self) -> None:
-        """Copies that ignore the seed, and share a sequence of starts, would run each episode several times."""
+        """Copies that ignore the seed, and share a sequence of starts, would repeat each other."""
         rows = np.flatnonzero(~self._crashed)[:2]
         if len(rows) < 2:
             return
@@ -159,8 +159,8 @@ class _Run:
                 before, self._view.sketch(take(self._observations, rows))
             ):
                 raise ValueError(
-                    "The environment ignores reset(seed=), and every copy of it goes through the same starts, so "
-                    "episodes would be counted several times. Make its reset use the seed."
+                    "The environment ignores reset(seed=), and every copy of it goes through the same "
+                    "starts, so episodes would be counted several times. Make its reset use the seed."
                 )
 
     def decide(self) -> dict[int, Episode]:
@@ -203,7 +203,7 @@ class _Run:
         return planned[places]
 
     def _faults(self, rows: Rows) -> dict[int, str]:
-        """Why the policy refuses each row that it does. A sound first observation means a mistake, not a crash."""
+        """Why the policy refuses each row that it does. At a sound first observation, that is no crash."""
         faults = {}
         for row in rows[:, None]:
             try:

@@ -62,7 +62,7 @@ class Replayer:
         rest: Sequence[Recorded] | None = None,
         advance: Callable[[int], None] = lambda _: None,
     ) -> Verdict:
-        """Replay ``sample``. If the contents have changed, replay ``rest`` too; without it, that is a change."""
+        """Replay ``sample``, and after an edit ``rest`` too. Without ``rest``, any edit is a change."""
         with self._recorder(sample[0], contents=True) as recorder:
             now = recorder.contents or {}
             edited = [key for key in now if contents.get(key, now[key]) != now[key]]

@@ -15,7 +15,7 @@ from gar_wrappers.traces import Sketch, sketch
 
 @dataclass(frozen=True)
 class View:
-    """``keys`` are those that it reads, if known. ``is_precise`` says that it computes in float32, on a CPU."""
+    """``keys`` are those that it reads, if known. ``is_precise`` means float32, on a CPU."""
 
     layout: ActionLayout
     history: History | None

@@ -23,7 +23,7 @@ def record_witness(policy: Actor, make_env: MakeEnv, seed: int) -> dict[str, Any
 
 
 def witness_of(episodes: Sequence[Episode], policy: Actor, seed: int) -> dict[str, Any] | None:
-    """From episodes with traces and contents, in the order in which they ended, and not from official starts."""
+    """From episodes with traces and contents, which did not begin at official starts."""
     kept = [each for each in episodes if not each.crash][:EPISODES]
     if not kept:
         return None

@@ -95,7 +95,7 @@ class Collector:
             observations, rewards, dones, infos = self._env.step(actions)
             if not np.isfinite(rewards).all():
                 raise ValueError(
-                    f"The simulator's reward is NaN or infinite, in environment {np.argmin(np.isfinite(rewards))}."
+                    f"The reward is NaN or infinite, in environment {np.isfinite(rewards).argmin()}."
                 )
             steps, earned = self._earned(rewards, infos)
             self._taken += steps

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,18 +35,13 @@ class FeatureTap:
         self._heard: tuple[Tensor, ...] = ()
         self._forward: Any = None
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self) -> AbstractContextManager[None]:
         """``during`` enters it by itself, except within a compiled graph."""
-        if self._forward is not None:
-            yield
-            return
-        self._forward = self.projection.forward
-        try:
-            with overridden({self.projection: self._record}):
-                yield
-        finally:
-            self._forward = None
+        forward = self.projection.forward
+        if isinstance(forward, partial) and self._record in forward.args:
+            return nullcontext()
+        self._forward = forward
+        return overridden({self.projection: self._record})
 
     def during(self, step: Callable[[], Tensor]) -> tuple[Float[Tensor, "batch execute features"], Tensor]:
         """Run ``step`` on a frozen teacher, and return the executed positions' features and its result."""
@@ -61,13 +57,15 @@ class FeatureTap:
                 f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
                 "module that velocity() calls last, as module(features) rather than through its weights."
             )
-        alike = [each for each in heard if each.shape == heard[-1].shape]
-        parts = [part for each in alike for part in self._arrange(each, len(result))]
+        alike = heard if len(heard) == 1 else [each for each in heard if each.shape == heard[-1].shape]
+        parts = [part for each in alike for part in self._arrange(each, result.shape[0])]
         if not is_dynamo_compiling():
             self.width = parts[-1].shape[-1]
         features = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
         # On a GPU they may lie in a CUDA graph's memory, which its next run writes over.
-        return features.to(torch.float32, copy=features.is_cuda), result
+        if features.is_cuda or features.dtype is not torch.float32:
+            features = features.to(torch.float32, copy=True)
+        return features, result
 
     def _record(self, *args: Any, **kwargs: Any) -> Any:
         self._heard += (args[0] if args else next(iter(kwargs.values())),)
@@ -82,10 +80,10 @@ class FeatureTap:
             features = given[:, None].expand(-1, horizon, -1)
         elif given.ndim == 3 and self.axes != "BTF":
             features = given.permute([self.axes.index(axis) for axis in "BTF"])
-        if features.ndim != 3 or len(features) % count or features.shape[1] < horizon:
+        if features.ndim != 3 or features.shape[0] % count or features.shape[1] < horizon:
             raise ValueError(
                 f"The projection's input has shape {tuple(given.shape)}, which as {self.axes} is not "
                 f"{count} rows of at least {horizon} tokens. Check projection and feature_axes."
             )
         features = features.narrow(1, -horizon, execute)
-        return (features,) if len(features) == count else features.split(count)
+        return (features,) if features.shape[0] == count else features.split(count)

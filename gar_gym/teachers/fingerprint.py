@@ -55,8 +55,8 @@ def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> d
     current = fingerprint(teacher)
     if _ACTIONS not in recorded and (moved := format_1.moved_thresholds(recorded["layout"], teacher.layout)):
         warnings.warn(
-            f"This policy's commands at {moved} were fitted to a threshold of 0, which was gar-gym 0.2's default, "
-            "and it acts as it did there. If the teacher's outputs are off and on themselves, distil it again.",
+            f"This policy's commands at {moved} were fitted to a threshold of 0, gar-gym 0.2's default, "
+            "and it acts as it did there. If the teacher outputs off and on themselves, distil it again.",
             stacklevel=2,
         )
         recorded = {**recorded, "layout": current["layout"]}
@@ -69,7 +69,7 @@ def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> d
 
 
 def contents(teacher: FlowTeacher) -> tuple[str, str]:
-    """Its weights and its code, by which a change shows without running it. They may differ and change nothing."""
+    """Its weights and code, which show a change without running it. Not every change moves an action."""
     return _weights(teacher.model), _code(teacher)
 
 
@@ -114,7 +114,7 @@ def _is_bounded(space: Any) -> bool:
 
 
 def _code(teacher: FlowTeacher) -> str:
-    """Its functions, and the values that they can reach. Whole numbers are left out, as they may be counters."""
+    """Its functions, and the values that they reach. Whole numbers are left out, as they may be counters."""
     roots = {name: getattr(teacher, name) for name in teacher.FUNCTIONS} | {"class": type(teacher)}
     parts = []
     for _, each in reachable(roots, lambda each: each is teacher or isinstance(each, nn.Module)):

@@ -306,13 +306,16 @@ class FlowTeacher:
 
     def _advance(self, condition: Any, x: Tensor, elapsed: float, step: float, dtype: torch.dtype) -> Tensor:
         """One Euler step, accumulated in float32."""
-        time = x.new_full((len(x),), 1 - elapsed if self.noise_at else elapsed, dtype=dtype)
+        time = x.new_full(x.shape[:1], 1 - elapsed if self.noise_at else elapsed, dtype=dtype)
         given = x.to(dtype, copy=True, memory_format=torch.contiguous_format)  # some models edit it in place
         velocity = self.velocity(condition, given, time)
         if not isinstance(velocity, Tensor) or velocity.shape != x.shape:
             found = tuple(velocity.shape) if isinstance(velocity, Tensor) else type(velocity).__name__
             raise ValueError(f"velocity must return a tensor shaped like x, {tuple(x.shape)}; got {found}.")
-        return x.add(velocity.float(), alpha=-step if self.noise_at else step)
+        return x.add(
+            velocity if velocity.dtype is x.dtype else velocity.float(),
+            alpha=-step if self.noise_at else step,
+        )
 
     def _for_decoding(self, batch: Batch) -> Batch:
         """What ``offset`` and ``decode`` read, and so what is copied for them."""
@@ -328,7 +331,8 @@ class FlowTeacher:
             if x.ndim != 3 or len(x) != count or x.shape[1] < execute or x.shape[2] < dim:
                 expected = (count, self.layout.horizon, dim)
                 raise ValueError(f"decode returned shape {tuple(x.shape)}; expected {expected}.")
-        return self._finite(x[:, :execute, :dim], "velocity" if self.decode is None else "velocity or decode")
+        x = x.narrow(1, 0, execute) if x.shape[2] == dim else x[:, :execute, :dim]
+        return self._finite(x, "velocity" if self.decode is None else "velocity or decode")
 
     def _finite(self, tensor: Tensor, source: str) -> Tensor:
         if torch.compiler.is_dynamo_compiling():

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -38,6 +38,7 @@ class Freezer:
         self.generator: PrivateGenerator | None = PrivateGenerator()
         self.rewinds = False
         self._paused: list[nn.Module] = []
+        self._entered: list[tuple[Any, ...]] = []
         self.cover(roots)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,29 +58,46 @@ class Freezer:
         """Whether this thread is within ``frozen``."""
         return _ACTIVE.get() is self
 
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        if is_dynamo_compiling() or self.is_active:  # whoever calls the graph has done it
-            yield
-            return
-        with ExitStack() as stack:
-            for lock in self._locks:
-                stack.enter_context(lock)
-            if self.generator is not None:
-                stack.enter_context(isolated(self.generator))
-            if self.rewinds:
-                stack.callback(torch.set_rng_state, torch.get_rng_state())
-            # Not inference mode: a tensor that the model cached under it would break later training.
-            gradients, token = torch.is_grad_enabled(), _ACTIVE.set(self)
+    def frozen(self) -> AbstractContextManager[None]:
+        # Whoever calls a compiled graph has done it.
+        return nullcontext() if is_dynamo_compiling() or _ACTIVE.get() is self else self
+
+    # Written out, as generators and exit stacks cost a small teacher several per cent of a call.
+    def __enter__(self) -> None:
+        locks = self._locks
+        for number, lock in enumerate(locks):
             try:
-                torch.set_grad_enabled(False)
-                self._pause()
-                yield
-            finally:
-                _set_mode(self._paused, True)
-                self._paused = []
-                torch.set_grad_enabled(gradients)
-                _ACTIVE.reset(token)
+                lock.acquire()
+            except BaseException:  # Ctrl-C, while another thread has it
+                _release(locks[:number])
+                raise
+        self._entered.append(
+            (locks, torch.is_grad_enabled(), _ACTIVE.set(self), self._off_torchs_generator())
+        )
+        # Not inference mode: a tensor that the model cached under it would break later training.
+        torch._C._set_grad_enabled(False)
+        self._pause()
+
+    def __exit__(self, *_: object) -> None:
+        locks, gradients, token, diversion = self._entered.pop()
+        if not self._entered:
+            _set_mode(self._paused, True)
+            self._paused = []
+        torch._C._set_grad_enabled(gradients)
+        _ACTIVE.reset(token)
+        if diversion:
+            diversion.close()
+        _release(locks)
+
+    def _off_torchs_generator(self) -> ExitStack | None:
+        if self.generator is None and not self.rewinds:
+            return None
+        diversion = ExitStack()
+        if self.rewinds:
+            diversion.callback(torch.set_rng_state, torch.get_rng_state())
+        if self.generator is not None:
+            diversion.enter_context(isolated(self.generator))
+        return diversion
 
     def _pause(self) -> None:
         training = [module for module in self.modules if module.training]
@@ -87,20 +105,28 @@ class Freezer:
         _set_mode(training, False)
 
 
-@contextmanager
-def overridden(forwards: Forwards) -> Iterator[None]:
+class overridden:
     """Give these modules another ``forward`` while frozen. Unlike a passing hook, it can be compiled."""
-    own = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = partial(_if_frozen, forward, module.forward)
-    try:
-        yield
-    finally:
-        for module, earlier in own.items():
+
+    def __init__(self, forwards: Forwards) -> None:
+        self._forwards = forwards
+
+    def __enter__(self) -> None:
+        self._own = [(vars(module), vars(module).get("forward")) for module in self._forwards]
+        for module, forward in self._forwards.items():
+            vars(module)["forward"] = partial(_if_frozen, forward, module.forward)
+
+    def __exit__(self, *_: object) -> None:
+        for attributes, earlier in self._own:
             if earlier is None:
-                del vars(module)["forward"]
+                del attributes["forward"]
             else:
-                vars(module)["forward"] = earlier
+                attributes["forward"] = earlier
+
+
+def _release(locks: list[threading.RLock]) -> None:
+    for lock in locks:
+        lock.release()
 
 
 def _if_frozen(ours: Callable[..., Any], usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -36,10 +36,6 @@ def require_pixel_range(
     images: Shaped[np.ndarray, "batch ..."], expected: tuple[int, int], holds_floats: bool, name: str
 ) -> None:
     """Refuse pictures that are plainly in another range. A little beyond it, as after noise, is allowed."""
-    if images.dtype == np.uint8:
-        if expected[1] == 1:
-            raise ValueError(f"{name} is uint8, but its space holds floats up to 1. Rescale the image.")
-        return
     flat = images.reshape(len(images), -1)
     low, high = flat.min(1), flat.max(1)
     if expected[1] == 1:

@@ -111,8 +111,8 @@ def _restore(buffers: dict[Tensor, tuple[str, Tensor]]) -> None:
         part.copy_(earlier)
     if edited:
         raise ChangesItselfError(
-            f"The teacher changes its own {', '.join(name for name, _ in edited.values())} when it runs, even in "
-            "evaluation mode, so it is no fixed policy. They were put back. Turn that update off."
+            f"The teacher changes its own {', '.join(name for name, _ in edited.values())} when it runs, "
+            "even in evaluation mode, so it is no fixed policy. They were put back. Turn that update off."
         )
 
 

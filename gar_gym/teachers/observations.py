@@ -107,6 +107,9 @@ class _ArrayField:
         self.floating = space.dtype.kind == "f"
         self.dtype = np.dtype(np.float32) if self.floating else space.dtype
         self.range = pixel_range(space)
+        self.unit_floats = (
+            self.floating and (len(self.shape) >= 3 or self.range) and bool(space.high.max() <= 1)
+        )
 
     def read(self, value: Any, sizes: dict[str, int | None], name: str) -> np.ndarray:
         given = as_numbers(value, name)
@@ -120,7 +123,9 @@ class _ArrayField:
             )
         if given.dtype.kind == "f" and not np.isfinite(given).all():
             raise ValueError(f"{name} contains NaN or infinity.")
-        if self.range:
+        if self.unit_floats and given.dtype == np.uint8:
+            raise ValueError(f"{name} is uint8, but its space holds floats up to 1. Rescale the image.")
+        if self.range and given.dtype != np.uint8:
             require_pixel_range(given, self.range, self.floating, name)
         array = given.astype(self.dtype, order="C")
         if not self.floating and given.dtype != self.dtype and not np.array_equal(array, given):

@@ -34,19 +34,21 @@ def varied(space: spaces.Space, rows: int, within_bounds: bool = False, key: str
         return {name: varied(part, rows, within_bounds, f"{key}/{name}") for name, part in space.items()}
     if space.shape is None or space.dtype is None:
         return list(islice(cycle(_TEXTS), rows))
-    shares = np.random.RandomState(zlib.crc32(key.encode())).random_sample((rows, *space.shape))
-    each_row = (rows, *[1] * len(space.shape))
+    rng = np.random.RandomState(zlib.crc32(key.encode()))
+    return np.stack([_row(space, rng.random_sample(space.shape), row, within_bounds) for row in range(rows)])
+
+
+def _row(space: Any, shares: np.ndarray, row: int, within_bounds: bool) -> np.ndarray:
     if len(space.shape) >= 3:  # pictures differ in brightness, and from one corner to the other
-        slope = np.linspace(0, 1, shares[0].size).reshape(space.shape)
-        shares = (shares * (0.4 + 0.6 * slope)) ** np.resize([1, 0.3, 2], rows).reshape(each_row)
+        shares = (shares * np.linspace(0.4, 1, shares.size).reshape(space.shape)) ** (1, 0.3, 2)[row % 3]
     if space.dtype.kind != "f":
         low, count = _integers(space)
-        return (low + np.floor(shares * count)).astype(space.dtype)
-    low, high = np.resize(_RANGES, (rows, 2)).T.reshape(2, *each_row)
-    if within_bounds and isinstance(space, spaces.Box):
+        return np.asarray(low + np.floor(shares * count), space.dtype)
+    low, high = _RANGES[row % len(_RANGES)]
+    if within_bounds:
         bounded = np.maximum(np.abs(space.low), np.abs(space.high)) < _NO_REAL_BOUND
         low, high = np.where(bounded, space.low, low), np.where(bounded, space.high, high)
-    return (low + shares * (high - low)).astype(np.float32)
+    return np.asarray(low + shares * (high - low), np.float32)
 
 
 def is_mild(row: int) -> bool:

@@ -25,7 +25,7 @@ _FEWEST_FOR_NUDGES = 9
 
 
 def responses(teacher: FlowTeacher, batch: Batch, rows: np.ndarray | None = None) -> dict[str, Any]:
-    """A measurement of the sampler's decoded actions, and of one pass, at each of these rows (by default all).
+    """A measurement of the sampler's decoded actions, and of one pass, at these rows (by default all).
 
     Rows that the model rejects are left out.
     """

@@ -14,7 +14,7 @@ _APART, _SMALLEST_SHARE, _FEWEST = 6, 0.02, 20
 def require_clear_thresholds(
     layout: ActionLayout, actions: Float[np.ndarray, "... dim"], source: str
 ) -> None:
-    """Refuse a threshold that sits on one of a channel's two values, where rounding would decide the command."""
+    """Refuse a threshold that sits on one of a channel's two values, where noise would decide."""
     for command in layout.commands:
         clusters = _clusters(np.sort(actions[..., command.index].astype(float), axis=None))
         if clusters is None:
@@ -29,9 +29,10 @@ def require_clear_thresholds(
                 round(each, 1 - int(np.floor(np.log10(high - low) + 0.5))) + 0.0 for each in (low, high)
             )
             raise ValueError(
-                f"{source} at index {command.index} gather at {low:g} and {high:g}, and the command's threshold, "
-                f"{command.threshold:g}, does not separate the two. If the environment takes those values, use "
-                f"Command({command.index}, off={low:g}, on={high:g}); otherwise give threshold={(low + high) / 2:g}."
+                f"{source} at index {command.index} gather at {low:g} and {high:g}, and the command's "
+                f"threshold, {command.threshold:g}, does not separate the two. If the environment takes "
+                f"those values, use Command({command.index}, off={low:g}, on={high:g}); otherwise give "
+                f"threshold={(low + high) / 2:g}."
             )
 
 

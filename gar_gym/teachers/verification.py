@@ -1,4 +1,4 @@
-"""Checking that a teacher is a fixed function of its observation and noise, and the one that its model computes."""
+"""Checking that a teacher is a fixed function of observation and noise, and the one that its model is."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ from gar_gym.teachers.probes import INSTRUCTIONS, made_up
 _TOLERANCE, _GPU_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.01, 0.04
 _DRAWS = 2
 _RANDOM = (
-    "It answers the same observation and noise differently each time: encode, velocity, offset or decode draws "
-    "random numbers, or keeps state between calls. The sampler's starting noise must be its only randomness."
+    "It answers the same observation and noise differently each time: encode, velocity, offset or decode "
+    "draws random numbers, or keeps state between calls. The starting noise must be its only randomness."
 )
 _MIXED = (
-    "A row depends on the others in its batch. Look for statistics over the batch, for wrong feature_axes, or "
-    "for guidance that interleaves its copies of the batch instead of concatenating them."
+    "A row depends on the others in its batch. Look for statistics over the batch, for wrong feature_axes, "
+    "or for guidance that interleaves its copies of the batch instead of concatenating them."
 )
 _OTHER_SAMPLER = "Check num_steps, noise_at, scale and offset, and that it is sampled with equal Euler steps."
 _OTHER_UNITS = "They agree before scale and offset: reference must return the environment's units."
@@ -59,7 +59,7 @@ class Check:
 def verify(teacher: FlowTeacher, observations: Any = None, seed: int = 0) -> list[Check]:
     """Compare a batch of contexts and draws, from the same noise, with each context on its own.
 
-    A teacher with a ``reference``, as every published model has, is also compared with that, decoding included.
+    A teacher with a ``reference``, as a published model has, is also compared with that, decoded.
 
     Args:
         observations: A few, as one batch. By default two are made up.
@@ -146,7 +146,7 @@ def _reference(teacher: FlowTeacher, context: Batch, noise: Tensor) -> Actions:
 def _compare(
     name: str, teacher: FlowTeacher, batch: Batch, samples: Actions, decoded: Actions, actions: Actions
 ) -> Check:
-    """``samples`` are in teacher units. ``decoded`` is the same, and ``actions`` the other's, in the environment's."""
+    """``samples`` are in teacher units. ``decoded`` and the other's ``actions`` are in the environment's."""
     # Decoding may stretch and shift, so it is asked where x = 0 lies, and how far a unit of x goes.
     zero = samples.new_zeros(len(samples), *teacher.noise_shape)
     with teacher.frozen():

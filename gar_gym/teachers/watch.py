@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_GLANCE = 48
+_GLANCE = 32
 # Where a value is kept, its name there, the value, and how often torch had seen it edited.
 _Slot = tuple[Mapping[str, Any], str, Any, int | None]
 

@@ -43,7 +43,7 @@ def test_a_gaussian_teacher_passes_and_its_correlations_show():
 
 def test_a_bimodal_teacher_is_flagged():
     def two_modes(x, _):
-        return 0.2 * x + (x[:, :1, :1] - x[:, :1, :1].median()).sign()
+        return 0.2 * x + (200 * x[:, :1, :1]).sin().sign()
 
     result = diagnose(analytic_teacher(decode=two_modes), contexts(20), **FEW)
     assert result["verdict"] == "not Gaussian" and len(result["flagged"]) == len(result["hollow"]) == 6
@@ -51,7 +51,7 @@ def test_a_bimodal_teacher_is_flagged():
 
 def test_two_modes_in_one_of_many_channels_are_flagged_in_any_units():
     def two_modes(x, _):
-        return 0.1 * x + (x[:, :1, :1] - x[:, :1, :1].median()).sign() * torch.eye(7)[0]
+        return 0.1 * x + (200 * x[:, :1, :1]).sin().sign() * torch.eye(7)[0]
 
     teacher = analytic_teacher(ActionLayout(16, 7, commands=[Command(6)]), decode=two_modes, offset=90.0)
     result = diagnose(teacher, contexts(2), samples=128, **FEW)

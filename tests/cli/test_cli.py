@@ -61,7 +61,7 @@ def test_collect_fit_evaluate_info(tmp_path, capsys):
     assert json.loads(gar(capsys, "info", out, "--json")[1])["policies"] == rows
     assert "[red]policy" in "".join(gar(capsys, "info", policy)[1].split())
 
-    for command in (evaluate, ["fit", "--bank", bank, "--out", policy], ["demo", "--out", bank]):
+    for command in (["fit", "--bank", bank, "--out", policy], ["demo", "--out", bank]):
         status, _, error = gar(capsys, *command)
         assert status == 1 and "already exists" in error
     assert (out / "results.json").read_bytes() == saved

@@ -1,4 +1,5 @@
 import tracemalloc
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,7 +9,22 @@ from gymnasium import spaces
 from gar_gym import Bank, collect, fit
 from tests.models import QUICK, GaussianFlow, analytic_teacher, contexts
 
-FINGERPRINT = 1  # made-up observation
+
+def watching(observations, interrupt_after=None):
+    """A teacher, and how often it has encoded each of these observations."""
+    model, rows, counts = (
+        GaussianFlow(4, 2),
+        {row.tobytes(): n for n, row in enumerate(observations)},
+        Counter(),
+    )
+
+    def encode(batch):
+        counts.update(rows[key] for row in batch.numpy() if (key := row.tobytes()) in rows)
+        if interrupt_after and len(counts) > interrupt_after:
+            raise KeyboardInterrupt
+        return batch
+
+    return analytic_teacher(model=model, encode=encode), counts
 
 
 def files(folder):
@@ -16,29 +32,24 @@ def files(folder):
 
 
 def test_each_context_is_encoded_once_and_batching_changes_nothing(tmp_path):
-    teacher = analytic_teacher()
+    teacher, counts = watching(contexts(50))
     wide = collect(teacher, contexts(50), tmp_path / "wide", recipe="paper")
-    assert teacher.model.encoded == FINGERPRINT + 50 and len(wide) == 50 and wide.teacher_samples == 50 * 384
+    assert len(counts) == len(wide) == 50 and wide.teacher_samples == 50 * 384
+    assert sum(count > 1 for count in counts.values()) == 8  # those that it was verified on
     narrow = collect(teacher, contexts(50), tmp_path / "narrow", recipe="paper", batch_size=100)
-    assert teacher.model.encoded == 2 * (FINGERPRINT + 50)
+    assert sum(count > 2 for count in counts.values()) == 8
     torch.testing.assert_close(vars(next(wide.shards())), vars(next(narrow.shards())))
 
 
 def test_an_interrupted_collection_resumes_to_the_same_bytes(tmp_path):
-    model, observations = GaussianFlow(4, 2), contexts(600)
-
-    def interrupt(batch):
-        if model.encoded > 300:
-            raise KeyboardInterrupt
-        return model.encode(batch)
-
+    observations = contexts(600)
     with pytest.raises(KeyboardInterrupt):
-        collect(analytic_teacher(model=model, encode=interrupt), observations, tmp_path / "a", recipe=QUICK)
+        collect(watching(observations, 300)[0], observations, tmp_path / "a", recipe=QUICK)
     with pytest.raises(ValueError, match="incomplete: it lacks 3 of its shards"):
         fit(tmp_path / "a", recipe=QUICK)
-    teacher = analytic_teacher()
+    teacher, counts = watching(observations)
     collect(teacher, observations, tmp_path / "a", recipe=QUICK)
-    assert teacher.model.encoded == FINGERPRINT + 600 - 256
+    assert 600 - 256 <= len(counts) <= 600 - 256 + 9
     collect(teacher, observations, tmp_path / "b", recipe=QUICK)
     assert files(tmp_path / "a") == files(tmp_path / "b")
 

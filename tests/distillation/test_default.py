@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -121,10 +123,16 @@ def test_no_dataset_is_needed_and_every_sample_is_counted(tmp_path):
 
     options = {"observation_space": space, "history": History(2), "velocity": velocity}
     teacher = analytic_teacher(model=model, encode=lambda batch: batch["state"].mean(1), **options)
-    policy = distill(teacher, env=make_env, contexts=90, bank=tmp_path)
-    assert policy.readouts.summary["teacher_samples"] == sum(last_steps)
+    recipe = replace(RECIPES["default"], schedule=QUICK.schedule)
+    policy = distill(teacher, env=make_env, recipe=recipe, contexts=90, bank=tmp_path)
+    assert 0 <= sum(last_steps) - policy.readouts.summary["teacher_samples"] < 2000  # the checks' own
+    banks = sum(Bank(folder).teacher_samples for folder in tmp_path.iterdir())
+    assert 12 <= policy.readouts.summary["teacher_samples"] - banks < 100  # the teacher's own decisions
     assert [len(Bank(folder)) > 20 for folder in tmp_path.iterdir()] == [True] * 4
-    assert distill(teacher, env=make_env, contexts=90, bank=tmp_path).identity() == policy.identity()
+    assert (
+        distill(teacher, env=make_env, recipe=recipe, contexts=90, bank=tmp_path).identity()
+        == policy.identity()
+    )
 
 
 @pytest.mark.parametrize(

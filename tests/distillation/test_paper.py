@@ -122,7 +122,7 @@ class TestEitherRecipe:
     @pytest.mark.parametrize("indices", [(0, 1, 2), (2, 0)])
     def test_any_number_of_commands_at_any_index(self, recipe, indices):
         teacher = analytic_teacher(
-            ActionLayout(2, 3, commands=[Command(i, off=0, on=i + 1) for i in indices])
+            ActionLayout(2, 3, commands=[Command(i, threshold=0, off=0, on=i + 1) for i in indices])
         )
         policy, unseen = distill(teacher, contexts(200), recipe=recipe), contexts(300, seed=1)
         chunks, mean = (

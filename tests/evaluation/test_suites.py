@@ -43,7 +43,7 @@ def test_a_passing_crash_is_retried_and_a_lasting_one_reported(fault, tmp_path):
     assert [(e.index, e.steps) for e in result.episodes] == [
         (e.index, e.steps) for e in healthy.episodes if e.index != 2
     ]
-    assert result.success.estimate == sum(episode.success for episode in result.episodes) / 4
+    assert result.success.estimate == sum(episode.success for episode in result.episodes) / 5
     again = evaluate(POLICY, tasks, 5, out=tmp_path / "out", **options)
     assert not again.crashes and again.success == healthy.success
     assert len((tmp_path / "out/episodes.jsonl").read_text().splitlines()) == 5
@@ -73,7 +73,7 @@ def test_tables_name_tasks_groups_and_crashes(tmp_path):
     console = Console(markup=False, width=120)
     with console.capture() as captured:
         console.print(*tables.describe(json.loads(json.dumps(results, allow_nan=False))))
-    for text in ("[a]", "c/é", "n/a (2 crashed)", "RuntimeError: broken", "+0.0 [+0.0, +0.0]"):
+    for text in ("[a]", "c/é", "0.0 [0.0, 82.0] (2 crashed)", "2 of 8", "RuntimeError: broken", "+0.0 [-"):
         assert text in captured.get()
     with pytest.raises(ValueError, match="crashed in every episode .*broken"):
         evaluate(POLICY, tasks[-1:], 2)

@@ -279,10 +279,12 @@ def test_predict_keeps_its_queue_in_the_state(markov_policy):
     model, observations = model_of("ReadoutPolicy", markov_policy), contexts(4)
     chunk, state, actions = markov_policy.act(observations[0], deterministic=True), None, []
     for observation in observations[:3]:
-        earlier, (action, state) = state, model.predict(observation, state, deterministic=True)
+        earlier, (action, state) = state, model.predict(observation, state, False, deterministic=True)
         actions.append(action)
     np.testing.assert_allclose(actions, chunk, atol=1e-6)
-    np.testing.assert_allclose(model.predict(observations[3], earlier)[0], chunk[2], atol=1e-6)
+    np.testing.assert_allclose(model.predict(observations[3], earlier, False)[0], chunk[2], atol=1e-6)
+    with pytest.raises(ValueError, match="Pass episode_start"):
+        model.predict(observations[3], earlier)
     fresh = model.predict(observations[3], earlier, np.array([True]), deterministic=True)[0]
     np.testing.assert_allclose(fresh, markov_policy.act(observations[3], deterministic=True)[0], atol=1e-6)
 
@@ -412,3 +414,38 @@ def test_on_a_gpu(kind):
     prior = distill(analytic_teacher().to("cuda"), contexts(60), recipe=QUICK, progress=False)
     model = model_of(kind, prior).learn(200)
     assert model.device.type == "cuda" and model.predict(contexts(2))[0].shape == (2, 2)
+
+
+class Nested(Drift):
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        inner = spaces.Dict(state=self.observation_space, task=spaces.Text(9), secret=spaces.Box(0, 1, (2,)))
+        self.observation_space = spaces.Dict(robot=inner)
+
+    def reset(self, **options):
+        return self.dress(super().reset(**options)[0]), {}
+
+    def step(self, action):
+        state, *rest = super().step(action)
+        return self.dress(state), *rest
+
+    def dress(self, state):
+        return {"robot": {"state": state, "task": "drift", "secret": np.ones(2, np.float32)}}
+
+
+@pytest.mark.parametrize(("kind", "chunks"), [("ReadoutPolicy", True), ("MultiInputPolicy", False)])
+def test_nested_observations_and_unbounded_actions_train(kind, chunks, tmp_path):
+    space = spaces.Dict(robot=spaces.Dict(state=Drift().observation_space, task=spaces.Text(9)))
+    teacher = analytic_teacher(observation_space=space, encode=lambda o: o["robot"]["state"])
+    prior = distill(
+        teacher, {"robot": {"state": contexts(60), "task": "drift"}}, recipe=QUICK, progress=False
+    )
+    env = make_vec_env(Nested, 2, chunks=prior if chunks else None)
+    PriorPPO(kind, env, prior, n_steps=4, warm_start=False).learn(1).save(tmp_path / "model")
+    model = PriorPPO.load(tmp_path / "model", env, prior=prior).learn(1)
+    nested, flat = Nested().reset(seed=0)[0], make_vec_env(Nested, seed=0).reset()
+    np.testing.assert_allclose(
+        *(model.predict(each, deterministic=True)[0].ravel() for each in (nested, flat)), atol=1e-6
+    )
+    assert list(model.interface.privileged) == ["robot/secret"]

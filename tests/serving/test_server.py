@@ -9,6 +9,7 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import msgpack
 import numpy as np
@@ -23,7 +24,7 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from websockets import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from gar_gym import History, TeacherPolicy, evaluate
+from gar_gym import ActionLayout, History, TeacherPolicy, evaluate
 from gar_gym.cli import main
 from gar_gym.serving import PolicyServer
 from gar_gym.serving import server as server_module
@@ -119,6 +120,7 @@ def test_concurrent_requests_share_passes_and_keep_their_own_answers():
             return remote.act(batch[row], seed=row)
 
     with PolicyServer(policy, port=0, max_batch=4) as server, ThreadPoolExecutor(12) as pool:
+        sizes.clear()  # the teacher's checks
         np.testing.assert_allclose(list(pool.map(call, range(12))), expected, atol=1e-5)
     assert 1 < max(sizes) <= 4
 
@@ -276,3 +278,42 @@ def test_arrays_cross_between_our_format_and_openpis(dtype, shape):
         received = unpack(pack(message))
         np.testing.assert_array_equal(received["a"], message["a"], strict=True)
         assert received["b"] == 1.5 and received["b"].dtype == np.float32
+
+
+@pytest.mark.parametrize("is_computing", [False, True])
+def test_a_stalled_server_is_given_up_on_and_a_slow_one_waited_for(is_computing):
+    def encode(observations):
+        while time.monotonic() < deadline:
+            time.sleep(0 if is_computing else 0.5)
+            sum(range(100_000 * is_computing))
+        return observations
+
+    deadline = 0
+    with PolicyServer(TeacherPolicy(analytic_teacher(encode=encode)), port=0) as server:
+        remote, deadline = RemotePolicy(server.url, timeout=1.5), time.monotonic() + 3
+        if not is_computing:
+            with pytest.raises(ConnectionError, match="stalled.*1.5 s"):
+                remote.act(contexts(1))
+            remote.timeout = 60
+        assert remote.act(contexts(2)).shape == (2, 3, 2)
+        remote.close()
+
+
+def test_a_server_that_stops_reading_does_not_block_the_sender():
+    from websockets.sync.server import serve
+
+    def stall(connection):
+        connection.send(
+            wire.pack({"gar": {"layout": asdict(ActionLayout(1, 1)), "history": None, "keys": None}})
+        )
+        connection.recv_messages.pause()
+        done.wait()
+        connection.recv_messages.resume()
+
+    done = threading.Event()
+    with serve(stall, "127.0.0.1", 0, max_size=None) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        remote = RemotePolicy(f"ws://127.0.0.1:{server.socket.getsockname()[1]}", timeout=0.5)
+        with pytest.raises(ConnectionError, match="stalled"):
+            remote.act(np.zeros(2**23))
+        done.set()

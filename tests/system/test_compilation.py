@@ -1,5 +1,4 @@
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,11 +7,9 @@ from gymnasium import spaces
 from torch._dynamo.utils import counters
 
 from gar_gym import TeacherPolicy, distill
-from gar_gym.distillation import RECIPES
 from gar_wrappers.simulator import instruction_space
-from tests.models import GRIPPER_LAYOUT, QUICK, SPACE, analytic_teacher, contexts
+from tests.models import BRIEF, GRIPPER_LAYOUT, QUICK, SPACE, analytic_teacher, contexts
 
-BRIEF = replace(RECIPES["default"], samples=4, schedule=QUICK.schedule)
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 

@@ -162,10 +162,8 @@ class RemotePolicy:
         from websockets import ConnectionClosed
 
         last = time.monotonic() + PATIENCE * self.timeout
-        with (
-            self._watchdog.waiting(self.timeout),
-            suppress(ConnectionClosed),
-        ):  # a refusal may be waiting to be read
+        # If the server has hung up, its refusal may be waiting to be read.
+        with self._watchdog.waiting(self.timeout), suppress(ConnectionClosed):
             self._socket.send(message)
         while True:
             with self._watchdog.waiting(min(self.timeout, last - time.monotonic())):

@@ -19,6 +19,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 # A simulator can reach a great deal. The nearest objects are the ones that users change.
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_VALUES, _LARGEST_FILE = 4000, 256, 2**20, 2**26
@@ -77,7 +78,11 @@ def _parts(value: Any) -> Parts:
         return [(str(key) if _is_plain(key) else str(n), part) for n, (key, part) in enumerate(items)]
     if issubclass(kind, list | tuple | deque):
         return [(str(number), part) for number, part in enumerate(islice(value, _MOST_ITEMS))]
-    return [*sorted(_attributes(value).items()), ("class", kind)] if _has_own_state(kind) else []
+    return (
+        [*sorted(_attributes(value).items()), ("class", kind)]
+        if _has_own_state(kind) and not issubclass(kind, Space)
+        else []
+    )
 
 
 def _function_parts(function: FunctionType) -> Parts:
@@ -103,7 +108,7 @@ def _content(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, str | Path):
         return _path_content(value) or str(value)
-    if issubclass(kind, _SCALARS):
+    if issubclass(kind, (*_SCALARS, Space)):  # a space also holds a generator and caches
         return value
     if kind is FunctionType:
         return _code(value.__code__, value.__doc__)

@@ -13,7 +13,7 @@ from gar_wrappers.nests import flatten
 
 
 class FlatObservations(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
-    """Nested keys are joined with ``/``. Each text of a dict observation becomes its UTF-8, padded with zeros."""
+    """Nested keys are joined with ``/``. Each text in a dict becomes its UTF-8, padded with zeros."""
 
     reads_images = False
 

@@ -22,8 +22,9 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
 class Command:
     """A binary channel, such as a gripper.
 
-    It is on where the teacher's decoded output at ``index`` is at least ``threshold``, by default the midpoint
-    of ``off`` and ``on``. The environment then receives ``on``, and otherwise ``off``; either may be the larger.
+    It is on where the teacher's decoded output at ``index`` is at least ``threshold``, by default the
+    midpoint of ``off`` and ``on``. The environment then receives ``on``, and otherwise ``off``; either may be
+    the larger.
     """
 
     index: int
