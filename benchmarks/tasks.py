@@ -37,7 +37,8 @@ class Task:
 
     def scores(self, evaluation: Evaluation) -> list[float]:
         """Success; but the human PushT demonstrations stop short of it, so there the best reward."""
-        return [float(each.success) if self.record else each.best_reward for each in evaluation.episodes]
+        scores = evaluation.outcomes(lambda e: 0 if e.crash else e.success if self.record else e.best_reward)
+        return [float(each) for each in scores[None]]
 
     def demonstrations(self, pusht_zarr: Path | None = None) -> Demonstrations:
         """Scripted ones are recorded once, and then kept under ``runs/``."""

@@ -44,7 +44,8 @@ def _row(space: Any, shares: np.ndarray, row: int, within_bounds: bool) -> np.nd
     if space.dtype.kind != "f":
         low, count = _integers(space)
         return np.asarray(low + np.floor(shares * count), space.dtype)
-    low, high = _RANGES[row % len(_RANGES)]
+    limits: tuple[Any, Any] = _RANGES[row % len(_RANGES)]
+    low, high = limits
     if within_bounds:
         bounded = np.maximum(np.abs(space.low), np.abs(space.high)) < _NO_REAL_BOUND
         low, high = np.where(bounded, space.low, low), np.where(bounded, space.high, high)
