@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from gar_gym.teachers.frozen import overridden
+from gar_gym.teachers.frozen import Overrides
 from gar_wrappers.layout import ActionLayout
 
 
@@ -34,6 +34,7 @@ class FeatureTap:
         self.projection, self._layout, self.width = projection, layout, 0
         self._heard: tuple[Tensor, ...] = ()
         self._forward: Any = None
+        self._recording = Overrides({projection: self._record})
 
     def listening(self) -> AbstractContextManager[None]:
         """``during`` enters it by itself, except within a compiled graph."""
@@ -41,7 +42,7 @@ class FeatureTap:
         if isinstance(forward, partial) and self._record in forward.args:
             return nullcontext()
         self._forward = forward
-        return overridden({self.projection: self._record})
+        return self._recording
 
     def during(self, step: Callable[[], Tensor]) -> tuple[Float[Tensor, "batch execute features"], Tensor]:
         """Run ``step`` on a frozen teacher, and return the executed positions' features and its result."""

@@ -105,19 +105,26 @@ class Freezer:
         _set_mode(training, False)
 
 
-class overridden:
-    """Give these modules another ``forward`` while frozen. Unlike a passing hook, it can be compiled."""
+class Overrides:
+    """Within it, and while frozen, these modules have another ``forward``. Unlike a hook, it can be compiled.
+
+    Keep it between calls: a compiled graph holds only while it meets the very same functions.
+    """
 
     def __init__(self, forwards: Forwards) -> None:
         self._forwards = forwards
+        self._switches: dict[nn.Module, partial[Any]] = {}
+        self._entered: list[list[tuple[dict[str, Any], Any]]] = []
 
     def __enter__(self) -> None:
-        self._own = [(vars(module), vars(module).get("forward")) for module in self._forwards]
+        self._entered.append([(vars(module), vars(module).get("forward")) for module in self._forwards])
         for module, forward in self._forwards.items():
-            vars(module)["forward"] = partial(_if_frozen, forward, module.forward)
+            if module not in self._switches or self._switches[module].args[1] != module.forward:
+                self._switches[module] = partial(_if_frozen, forward, module.forward)
+            vars(module)["forward"] = self._switches[module]
 
     def __exit__(self, *_: object) -> None:
-        for attributes, earlier in self._own:
+        for attributes, earlier in self._entered.pop():
             if earlier is None:
                 del attributes["forward"]
             else:

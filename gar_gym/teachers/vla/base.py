@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
-from types import MappingProxyType
 from typing import Any
 from unittest import mock
 
@@ -21,7 +20,7 @@ from torch.utils._pytree import tree_map
 from gar_gym.randomness import own_function, redirected
 from gar_gym.teachers.fingerprint import fingerprint
 from gar_gym.teachers.flow import FlowTeacher
-from gar_gym.teachers.frozen import Forwards, overridden
+from gar_gym.teachers.frozen import Overrides
 from gar_gym.teachers.observations import Batch
 from gar_wrappers import ActionLayout, Command
 from gar_wrappers.identity import differences
@@ -61,7 +60,7 @@ class VLATeacher(FlowTeacher, ABC):
     """
 
     own_takes_batches = True
-    shortcuts: Forwards = MappingProxyType({})
+    shortcuts = Overrides({})
     reopen: Callable[..., VLATeacher]
 
     def __init__(
@@ -74,10 +73,10 @@ class VLATeacher(FlowTeacher, ABC):
     ) -> None:
         """``unread`` are modules of the prefix whose outputs no action depends on."""
         heads = [module for name, module in model.named_modules() if name.endswith("lm_head")]
-        skipped = dict.fromkeys(heads, _no_logits) | dict.fromkeys(unread, torch.zeros_like)
+        skipped = Overrides(dict.fromkeys(heads, _no_logits) | dict.fromkeys(unread, torch.zeros_like))
 
         def trimmed(observations: Any) -> Any:
-            with overridden(skipped):
+            with skipped:
                 return encode(observations)
 
         super().__init__(model, encode=trimmed, reference=self.own_inference, **options)
@@ -109,7 +108,7 @@ class VLATeacher(FlowTeacher, ABC):
         return {"state": batch["state"]}
 
     def _advance(self, condition: Any, *step: Any) -> Tensor:
-        with overridden(self.shortcuts):
+        with self.shortcuts:
             return super()._advance(condition, *step)
 
 

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from gar_gym.teachers.frozen import Overrides
 from gar_gym.teachers.vla.base import Options, VLATeacher, given_noise
 from gar_gym.teachers.vla.groot_head import GrootHead
 from gar_gym.teachers.vla.lerobot_checkpoint import STATE, Checkpoint
@@ -34,7 +35,7 @@ class GrootTeacher(VLATeacher):
             raise ValueError(
                 f"execute={layout.execute} exceeds the {self._steps} actions that this model predicts."
             )
-        self.shortcuts = head.shortcuts
+        self.shortcuts = Overrides(head.shortcuts)
         super().__init__(
             policy,
             encode=head.encode,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gar_gym import storage
+from gar_gym.teachers.frozen import Overrides
 from gar_gym.teachers.vla.base import Options, VLATeacher, affine_parts, given_noise
 from gar_gym.teachers.vla.checkpoints import complete_loading
 from gar_gym.teachers.vla.groot_head import GrootHead
@@ -55,7 +56,7 @@ class GrootN15Teacher(VLATeacher):
 
         scale, offset = affine_parts(motion, head.noise_shape)
         images = [f"{camera}_image" for camera in robocasa.CAMERAS]
-        self.shortcuts = head.shortcuts
+        self.shortcuts = Overrides(head.shortcuts)
         super().__init__(
             self.policy.model,
             encode=head.encode,

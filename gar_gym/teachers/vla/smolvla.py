@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from gar_gym.teachers.frozen import Overrides
 from gar_gym.teachers.vla.base import Options, fold
 from gar_gym.teachers.vla.lerobot_checkpoint import Checkpoint
 from gar_gym.teachers.vla.lerobot_expert import ExpertTeacher
@@ -29,7 +30,7 @@ class SmolVLATeacher(ExpertTeacher):
             for number, layer in enumerate(both.get_model_layers([language_model, both.lm_expert])[1])
             if layer is not None and "cross" in both.attention_mode and (every <= 0 or number % every)
         }
-        self.shortcuts = {each: _unchanged for pair in self._crossing.values() for each in pair}
+        self.shortcuts = Overrides({each: _unchanged for pair in self._crossing.values() for each in pair})
         super().__init__(checkpoint, options, checkpoint.config.num_steps, True, language_model)
 
     def _prefix(self, observations: dict[str, Any]) -> dict[str, Any]:
