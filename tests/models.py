@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
@@ -19,6 +20,7 @@ GRIPPER_LAYOUT = ActionLayout(
 SPACE = spaces.Box(-1, 1, (3,), np.float32)
 QUICK = replace(RECIPES["paper"], samples=16, schedule=Schedule(evaluate_every=50, max_updates=100))
 BRIEF = replace(RECIPES["default"], samples=4, rounds=1, schedule=QUICK.schedule)
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 def contexts(count, seed=0):

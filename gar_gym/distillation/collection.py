@@ -19,6 +19,7 @@ from gar_gym.distillation.plausibility import require_plausible_teacher
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.selections import Selection, require_one_choice, selected_rows
 from gar_gym.distillation.sources import CONTEXTS_IN_MEMORY, Source, groups_of
+from gar_gym.jobs import OtherJobError
 from gar_gym.progress import progress_bar
 from gar_gym.teachers.fingerprint import fingerprint, probe_count
 from gar_gym.teachers.flow import FlowTeacher, require_teacher
@@ -34,6 +35,10 @@ _SHARD_CONTEXTS, _SHARD_FLOATS = 256, 4_000_000
 _SELECTION, _PROBE, _SAMPLES = range(3)
 # The most contexts on which a teacher is checked before it is sampled, and a bank before it is resumed.
 _CHECKED = 8
+_RANDOM_DATASET = (
+    "The dataset gives other values each time that a row is read. To resume, seed its augmentation in "
+    "the same way before each run, or turn it off."
+)
 
 
 def collect(
@@ -105,8 +110,14 @@ def collect(
         storage.sole_writer(out),
         progress_bar("Sampling the teacher", sum(counts.values()), progress) as advance,
     ):
-        job.resume()
-        if not collector.repeats([path for piece in pieces if (path := shard_path(out, *piece)).exists()]):
+        try:
+            job.resume()
+        except OtherJobError as error:
+            if source.is_random(rows[Split.FITTING]):
+                raise OtherJobError(f"{error} {_RANDOM_DATASET}") from None
+            raise
+        recorded = [path for piece in pieces if (path := shard_path(out, *piece)).exists()]
+        if not collector.repeats(recorded) and not source.is_random(rows[Split.FITTING]):
             job.refuse(["teacher (its samples at these very observations)"])
         pieces = [piece for piece in pieces if not shard_path(out, *piece).exists()]
         advance(sum(counts.values()) - sum(min(sizes[s], counts[s] - first) for s, first in pieces))

@@ -94,6 +94,11 @@ class Source:
             {"observations' images and history": frames.hexdigest()} if isinstance(given, Recordings) else {}
         )
 
+    def is_random(self, rows: Int[np.ndarray, " rows"]) -> bool:
+        """Whether these rows differ from one reading to the next, as under random augmentation."""
+        first, second = (leaves(self.read(rows[:CONTEXTS_IN_MEMORY])) for _ in range(2))
+        return not all(map(np.array_equal, first, second))
+
     def action_extent(self) -> Float[np.ndarray, " dim"] | None:
         """How far each channel ranges in the demonstrations, if the observations come with any."""
         given = self._observations

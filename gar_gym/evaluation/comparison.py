@@ -15,7 +15,7 @@ from gar_gym import storage
 from gar_gym.acting import Actor, BasePolicy, Policy, require_actor
 from gar_gym.cluster import Cluster, on_own_gpu
 from gar_gym.evaluation.resuming import EvaluationFolder
-from gar_gym.evaluation.retries import with_retries
+from gar_gym.evaluation.retries import HopelessError, with_retries
 from gar_gym.evaluation.scores import Evaluation
 from gar_gym.progress import progress_bar
 from gar_gym.rollouts.loop import identity_of, run_queues
@@ -147,11 +147,17 @@ class _Runner:
     ) -> Generator[tuple[str, Episode]]:
         crashes = {name: {start: e for start, e in each.items() if e.crash} for name, each in earlier.items()}
         if cluster is None:
-            for name, starts in left.items():
+            turns = [(name, dict.fromkeys(starts)) for name, starts in left.items()]
+            for turn, (name, waiting) in enumerate(turns):
                 worked = any(not episode.crash for each in earlier.values() for episode in each.values())
-                yield from zip(
-                    repeat(name), with_retries(partial(self._run, name), starts, crashes[name], worked)
-                )
+                try:
+                    for episode in with_retries(partial(self._run, name), [*waiting], crashes[name], worked):
+                        del waiting[episode.start]
+                        yield name, episode
+                except HopelessError:
+                    if turn >= len(left) - 1:
+                        raise
+                    turns.append((name, waiting))  # another policy may show that the simulator works
             return
 
         def shard(piece: tuple[str, tuple[Start, ...]]) -> list[Episode]:

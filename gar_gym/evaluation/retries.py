@@ -10,8 +10,12 @@ from gar_gym.rollouts.replay import ATTEMPTS
 from gar_gym.rollouts.workers import WorkerDiedError
 from gar_wrappers.recorder import Episode, Start
 
-# So many crashes before any episode ends, over three tasks if there are three, mean that nothing works.
+# If the first so many crash before a single step, over three tasks if there are three, nothing works.
 HOPELESS = 8
+
+
+class HopelessError(ValueError):
+    pass
 
 
 def with_retries(
@@ -32,9 +36,10 @@ def with_retries(
     def settle(episode: Episode) -> Iterator[Episode]:
         nonlocal worked
         attempts[start := episode.start] += 1
-        worked = worked or not episode.crash
-        if not worked and len(attempts) >= HOPELESS and len({start.task for start in attempts}) >= tasks:
-            raise ValueError(f"The simulator crashed in every episode so far. The last: {episode.crash}")
+        worked = worked or not episode.crash or episode.steps > 0
+        tried_enough = len(attempts) >= HOPELESS and all(start in attempts for start in starts[:HOPELESS])
+        if not worked and tried_enough and len({start.task for start in attempts}) >= tasks:
+            raise HopelessError(f"The simulator crashed in every episode so far. The last: {episode.crash}")
         if episode.crash and episode.trace:
             crashes.setdefault(start, episode)
         if not episode.crash or attempts[start] == ATTEMPTS:

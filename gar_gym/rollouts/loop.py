@@ -187,7 +187,17 @@ class _Run:
         ended = {row: info["record"][row] for row in np.flatnonzero(self.busy & info.get("_record", False))}
         for row, episode in ended.items():
             episode.trace = self._trace(row)
-        return ended
+        return {row: self._unless_diverged(row, episode) for row, episode in ended.items()}
+
+    def _unless_diverged(self, row: int, episode: Episode) -> Episode:
+        """The policy never sees the last observation, and NaN passes many a test of success."""
+        last = self._view.sketch(take(self._observations, np.array([row])))
+        if episode.crash or all(np.isfinite(part).all() for part in last.values()):
+            return episode
+        cause = f"The last observation of {episode.start} contains NaN or infinity."
+        if not self._recording.report_crashes:
+            raise ValueError(cause)
+        return episode.crashed(cause)
 
     def _plan(self, rows: Rows, width: int | None) -> np.ndarray:
         if not len(rows):

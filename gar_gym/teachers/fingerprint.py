@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import sys
 import warnings
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from types import FunctionType
 from typing import Any
@@ -17,25 +19,30 @@ from torch import Tensor, nn
 from gar_gym.arrays import digest
 from gar_gym.teachers import format_1, probes
 from gar_gym.teachers.flow import FlowTeacher
+from gar_gym.teachers.inspection import arithmetic
+from gar_gym.teachers.observations import take
 from gar_gym.teachers.responses import responses
 from gar_wrappers import identity
-from gar_wrappers.contents import content_hash, reachable
-from gar_wrappers.nests import leaves
+from gar_wrappers.contents import content_hash, reachable, strings_in
+from gar_wrappers.nests import leaves, map_leaves
 
 _ACTIONS = "its actions on test inputs"
-_FEWEST_PROBES, _MOST_PROBES = 2, 33
+_FEWEST_PROBES, _MOST_PROBES, _MOST_TEXTS = 2, 33, 64
 # A large model, or large pictures, get fewer probes: so many weights, or numbers, over all of them.
 _WEIGHT_BUDGET, _INPUT_BUDGET = 1_400_000_000, 4_000_000
 
 
 def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
     """What readouts depend on, as JSON. Its keys are worded for an error message."""
-    behaviour, model = _behaviour(teacher), teacher.model
+    device, autocasts = arithmetic(teacher)
+    with torch.autocast(device, enabled=False) if autocasts else nullcontext():  # that is the caller's
+        behaviour, model = {**_behaviour(teacher), **format_1.responses(teacher)}, teacher.model
     path = next((name for name, module in model.named_modules() if module is teacher.tap.projection), "")
     fixed = [teacher.scale, teacher.offset] if isinstance(teacher.offset, Tensor) else [teacher.scale]
     layout = asdict(teacher.layout)
     return {
         "weights": _weights(model),
+        "weights outside the model": _outside_weights(teacher),
         "normalisation (scale, offset)": digest(fixed),
         **({"normalisation (statistics)": digest(teacher.statistics)} if teacher.statistics else {}),
         "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
@@ -46,7 +53,6 @@ def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
         "history": teacher.history and asdict(teacher.history),
         "layout": {**layout, "commands": list(layout["commands"])},
         **behaviour,
-        **format_1.responses(teacher),
     }
 
 
@@ -70,7 +76,7 @@ def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> d
 
 def contents(teacher: FlowTeacher) -> tuple[str, str]:
     """Its weights and code, which show a change without running it. Not every change moves an action."""
-    return _weights(teacher.model), _code(teacher)
+    return _weights(teacher.model), repr(_code(teacher))
 
 
 def probe_count(teacher: FlowTeacher) -> int:
@@ -82,6 +88,16 @@ def probe_count(teacher: FlowTeacher) -> int:
 
 def _weights(model: nn.Module) -> str:
     return digest(value for value in model.state_dict().values() if isinstance(value, Tensor))
+
+
+def _outside_weights(teacher: FlowTeacher) -> dict[str, list[str]]:
+    """By class and size, since such modules have no names."""
+    own, found = set(map(id, teacher.model.state_dict(keep_vars=True).values())), defaultdict(list)
+    for module in teacher.inspection.used if teacher.inspection else ():
+        saved = module.state_dict(keep_vars=True).values()
+        if tensors := [each for each in saved if isinstance(each, Tensor) and id(each) not in own]:
+            found[f"{type(module).__name__} of {sum(map(Tensor.numel, tensors))}"].append(digest(tensors))
+    return {name: sorted(set(digests)) for name, digests in found.items()}
 
 
 def _behaviour(teacher: FlowTeacher) -> dict[str, Any]:
@@ -101,9 +117,29 @@ def _behaviour(teacher: FlowTeacher) -> dict[str, Any]:
             teacher, bounded, rows if rows is None else rows[rows < count // 2]
         )
     accepts = any(any(each["measured"]) for each in found.values())
+    if count == _MOST_PROBES or not accepts:
+        found["its actions for the instructions that it knows"] = _known_instructions(teacher, count)
     # A model that rejects every made-up observation can only be known by its code.
     code = {} if accepts else {f"its code, in Python 3.{sys.version_info.minor}": _code(teacher)}
     return {**found, "whether it accepts test inputs": accepts, **code}
+
+
+def _known_instructions(teacher: FlowTeacher, rows: int) -> dict[str, Any]:
+    """A table of tasks answers only its own strings, so those within the teacher's reach are tried."""
+    mild = probes.varied(teacher.reader.space, 2)
+    if not any(isinstance(part, list) for part in leaves(mild)):
+        return {}
+    held = (each for _, each in _reachable(teacher) if not isinstance(each, nn.Module))
+    if not (texts := list(dict.fromkeys(text for each in held for text in strings_in(each)))[:_MOST_TEXTS]):
+        return {}
+    batch = map_leaves(
+        lambda part: texts if isinstance(part, list) else part, take(mild, np.ones(len(texts), int))
+    )
+    found = {}
+    for part in np.array_split(np.arange(len(texts)), math.ceil(len(texts) / rows)):
+        measured = responses(teacher, batch, part, same_noise=True)["measured"]
+        found |= {content_hash([texts[row]]): {"measured": measured[2 * row : 2 * row + 2]} for row in part}
+    return {key: each for key, each in found.items() if any(each["measured"])}
 
 
 def _is_bounded(space: Any) -> bool:
@@ -113,16 +149,33 @@ def _is_bounded(space: Any) -> bool:
     )
 
 
-def _code(teacher: FlowTeacher) -> str:
-    """Its functions, and the values that they reach. Whole numbers are left out, as they may be counters."""
+def _reachable(teacher: FlowTeacher) -> Iterator[tuple[str, Any]]:
+    """What its functions can reach. Of a module, that is what its author set, and not torch's own records."""
+
+    def is_opaque(each: Any) -> bool:
+        return each is teacher or isinstance(each, nn.Module)
+
     roots = {name: getattr(teacher, name) for name in teacher.FUNCTIONS} | {"class": type(teacher)}
-    parts = []
-    for _, each in reachable(roots, lambda each: each is teacher or isinstance(each, nn.Module)):
-        if isinstance(each, nn.Module):
-            settings = [
-                part for module in each.modules() for part in vars(module).values() if isinstance(part, float)
-            ]
-            parts.append((settings, each is not teacher.model and _weights(each)))
-        elif isinstance(each, FunctionType | float | np.ndarray | Tensor):
-            parts.append(([], content_hash(each)))
-    return content_hash(repr(parts))
+    found = dict(reachable(roots | {"model": teacher.model}, is_opaque))
+    yield from found.items()
+    modules = {
+        id(each): (path, each) for path, each in reversed(found.items()) if isinstance(each, nn.Module)
+    }
+    settings = {
+        f"{name}.{key}": part
+        for path, root in modules.values()
+        for name, module in root.named_modules(prefix=path)
+        for key, part in vars(module).items()
+        if not key.startswith("_") and not isinstance(part, int | None)
+    }
+    yield from reachable(settings, is_opaque)
+
+
+def _code(teacher: FlowTeacher) -> dict[str, Any]:
+    """Its functions and values, by path, so that a cache may fill. Whole numbers may be counters."""
+    return {
+        path: _weights(each) if isinstance(each, nn.Module) else content_hash(each)
+        for path, each in _reachable(teacher)
+        if isinstance(each, FunctionType | float | np.ndarray | Tensor | nn.Module)
+        and each is not teacher.model
+    }

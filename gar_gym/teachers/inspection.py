@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from gar_gym.randomness import PrivateGenerator
 from gar_gym.teachers.frozen import Freezer
@@ -25,20 +26,29 @@ _CASTS = Tensor.to, Tensor.type, Tensor.long, Tensor.int
 
 @dataclass
 class Inspection:
-    """What one pass of a teacher showed. It holds for as long as ``watch`` is quiet.
+    """What one pass of a teacher showed.
 
     Attributes:
-        used: The model, and the modules outside it that ran.
+        used: The model, and the modules outside it that ran or whose weights were read.
+        arithmetic: The kind of device, and whether the caller had turned autocast on.
         is_coarse: Whether anything was computed in less than float32.
         indexes_by_floats: Whether a float was made an integer, and so may have served as an index.
         is_verified: Whether the teacher has since passed ``verify``.
     """
 
     used: list[nn.Module]
+    arithmetic: tuple[str, bool]
     watch: Watch | None
     is_coarse: bool
     indexes_by_floats: bool
     is_verified: bool = False
+
+    def holds(self, teacher: FlowTeacher) -> bool:
+        return self.arithmetic == arithmetic(teacher) and self.watch is not None and self.watch.is_quiet()
+
+
+def arithmetic(teacher: FlowTeacher) -> tuple[str, bool]:
+    return teacher.device.type, torch._C._is_any_autocast_enabled()
 
 
 def reachable_modules(teacher: FlowTeacher) -> list[nn.Module]:
@@ -51,7 +61,7 @@ def reachable_modules(teacher: FlowTeacher) -> list[nn.Module]:
 def inspect(teacher: FlowTeacher, batch: Batch) -> Inspection:
     """Run one pass, unless the last inspection still holds. Refuse a teacher that edits its own buffers."""
     last, freezer = teacher.inspection, teacher.freezer
-    if last and last.watch and last.watch.is_quiet():
+    if last and last.holds(teacher):
         return last
     ran, buffers, operations = set[nn.Module](), dict[Tensor, tuple[str, Tensor]](), _Operations()
 
@@ -90,9 +100,14 @@ def inspect(teacher: FlowTeacher, batch: Batch) -> Inspection:
     used = [
         root
         for root in freezer.roots
-        if root is teacher.model or id(root) in owners or not ran.isdisjoint(root.modules())
+        if root is teacher.model
+        or id(root) in owners
+        or not ran.isdisjoint(root.modules())
+        or not operations.read.isdisjoint(map(id, (*root.parameters(), *root.buffers())))
     ]
-    teacher.inspection = Inspection(used, None, operations.is_coarse, operations.indexes_by_floats)
+    teacher.inspection = Inspection(
+        used, arithmetic(teacher), None, operations.is_coarse, operations.indexes_by_floats
+    )
     teacher.inspection.watch = teacher.watch()
     return teacher.inspection
 
@@ -117,11 +132,14 @@ def _restore(buffers: dict[Tensor, tuple[str, Tensor]]) -> None:
 
 
 class _Operations(TorchFunctionMode):
-    is_coarse = indexes_by_floats = False
+    def __init__(self) -> None:
+        self.is_coarse = self.indexes_by_floats = False
+        self.read: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and not torch.compiler.is_dynamo_compiling():
+            self.read.update(map(id, tree_leaves((args, kwargs))))
             is_float = result.is_floating_point()
             self.is_coarse |= (is_float and result.dtype.itemsize < 4) or "quantized" in str(func)
             self.indexes_by_floats |= func in _CASTS and args[0].is_floating_point() and not is_float

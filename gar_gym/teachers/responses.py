@@ -24,13 +24,17 @@ _PRECISE_ON_A_GPU, _COARSE_ON_A_GPU = 100, 2.5
 _FEWEST_FOR_NUDGES = 9
 
 
-def responses(teacher: FlowTeacher, batch: Batch, rows: np.ndarray | None = None) -> dict[str, Any]:
+def responses(
+    teacher: FlowTeacher, batch: Batch, rows: np.ndarray | None = None, same_noise: bool = False
+) -> dict[str, Any]:
     """A measurement of the sampler's decoded actions, and of one pass, at these rows (by default all).
 
-    Rows that the model rejects are left out.
+    Each row has two entries, which are empty if the model rejects it.
     """
     size, found = batch_size(batch), dict[int, list[Row | None]]()
     noise = np.random.RandomState(0).standard_normal((size, *teacher.noise_shape)).astype(np.float32)
+    if same_noise:
+        noise[:] = noise[0]
 
     def measure(part: np.ndarray) -> None:
         try:

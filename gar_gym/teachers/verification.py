@@ -115,7 +115,7 @@ def require_verified(teacher: FlowTeacher, batch: Batch = None) -> bool:
 
     Returns False if there is no ``batch``, and the model rejects made-up observations.
     """
-    if (last := teacher.inspection) and last.is_verified and last.watch and last.watch.is_quiet():
+    if (last := teacher.inspection) and last.is_verified and last.holds(teacher):
         return True
     try:
         checks = verify(teacher, None if batch is None else take(batch, np.array([0, -1])))

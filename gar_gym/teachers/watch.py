@@ -1,14 +1,16 @@
-"""Noticing that weights or settings may have changed, without reading a single weight."""
+"""Noticing that weights or settings may have changed, at a cost that does not grow with the model."""
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-_GLANCE = 32
+_GLANCE, _PEEKED_BYTES = 32, 64
 # Where a value is kept, its name there, the value, and how often torch had seen it edited.
 _Slot = tuple[Mapping[str, Any], str, Any, int | None]
 
@@ -16,7 +18,7 @@ _Slot = tuple[Mapping[str, Any], str, Any, int | None]
 class Watch:
     """The modules' children and saved tensors, and the ``settings`` of an object, as they are now.
 
-    It misses edits through ``tensor.data``, and to a function's variables. A fingerprint does not.
+    It misses most edits through ``tensor.data``, and to a function's variables. A fingerprint does not.
     """
 
     def __init__(
@@ -33,6 +35,11 @@ class Watch:
         # Each share spans the whole model, so that training or loading shows at the first glance.
         shares = len(slots) // _GLANCE + 1
         self._shares, self._turn = [slots[first::shares] for first in range(shares)], count()
+        # A fused optimiser counts no edits, so the first bytes of each weight are kept too.
+        weights = [value for *_, value, _ in slots if type(value) is nn.Parameter and not value.is_meta]
+        self._peeks = [(weight, _first_bytes(weight)) for weight in weights]
+        self._likely_peeks = [peek for peek in self._peeks if peek[0].requires_grad] or self._peeks
+        self._has_changed = False
 
     def __deepcopy__(self, memo: dict) -> Watch:
         return self
@@ -42,14 +49,18 @@ class Watch:
         return type(None), ()
 
     def is_quiet(self) -> bool:
-        return all(map(_unchanged, self._shares))
+        is_untouched = all(map(_unchanged, self._shares))
+        return is_untouched and all(_first_bytes(weight) == earlier for weight, earlier in self._peeks)
 
     def seems_quiet(self) -> bool:
-        """Look at one share, another each time. It takes microseconds, however large the model is."""
-        if not _unchanged(share := self._shares[next(self._turn) % len(self._shares)]):
-            self._shares = [share]  # so that no later glance forgets it
-            return False
-        return True
+        """Look at one share and one weight, others each time. It takes microseconds, for any model."""
+        turn = next(self._turn)
+        if not _unchanged(self._shares[turn % len(self._shares)]):
+            self._has_changed = True  # so that no later glance forgets it
+        elif peeks := self._likely_peeks:
+            weight, earlier = peeks[turn % len(peeks)]
+            self._has_changed |= _first_bytes(weight) != earlier
+        return not self._has_changed
 
 
 def _unchanged(slots: list[_Slot]) -> bool:
@@ -57,6 +68,13 @@ def _unchanged(slots: list[_Slot]) -> bool:
         if (edits is not None and value._version != edits) or place.get(name) is not value:
             return False
     return True
+
+
+def _first_bytes(weight: Tensor) -> bytes:
+    if weight.is_cpu and weight.is_contiguous() and (address := weight.data_ptr()):
+        return ctypes.string_at(address, min(weight.nbytes, _PEEKED_BYTES))  # ten times quicker than torch
+    first = weight.detach().reshape(-1)[: _PEEKED_BYTES // weight.itemsize]
+    return first.cpu().contiguous().view(torch.uint8).numpy().tobytes()
 
 
 def _edits(value: Any) -> int | None:

@@ -10,6 +10,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 from gar_gym import TeacherPolicy, distill, evaluate
 from gar_gym.evaluation import compare, control
@@ -114,16 +115,33 @@ def test_other_starts_are_never_called_paired(tmp_path):
         run(POLICY, lambda: Unseeded(partial(next, iter(range(99)))), 10)
 
 
+class Reports(Drift):
+    def __init__(self, word):
+        super().__init__()
+        self.word = word
+
+    def step(self, action):
+        *rest, info = super().step(action)
+        return *rest, self.word(info["is_success"])
+
+
 @pytest.mark.parametrize(
-    "word", [lambda won: {"success": float(won)}, lambda won: {"is_success": {"task": won, "grasp": True}}]
+    "word",
+    [
+        lambda won: {"success": float(won)},
+        lambda won: {"success": [won]},
+        lambda won: {"success": torch.tensor([bool(won)])},
+        lambda won: {"is_success": {"task": won, "grasp": True}},
+    ],
 )
 def test_success_is_read_as_other_simulators_report_it(word):
-    class Reworded(Drift):
-        def step(self, action):
-            *rest, info = super().step(action)
-            return *rest, word(info["is_success"])
+    assert run(POLICY, partial(Reports, word), 20).success == run(POLICY, Drift, 20).success
 
-    assert run(POLICY, Reworded, 20).success == run(POLICY, Drift, 20).success
+
+@pytest.mark.parametrize("value", [0.25, "False", [True, False], {"grasp": True}, -1])
+def test_a_success_that_is_no_flag_is_refused(value):
+    with pytest.raises(TypeError, match="environment's success"):
+        run(POLICY, partial(Reports, lambda _: {"success": value}), 4)
 
 
 class NoSeed(Drift):
@@ -197,3 +215,45 @@ def test_the_report_reads_any_json_and_leaves_nothing_stale(markov_policy, tmp_p
     shutil.rmtree(tmp_path / "a")
     write_report(tmp_path)
     assert {path.name.partition("-")[0] for path in tmp_path.glob("report/*")} == {"kept", "mine.png"}
+
+
+def test_a_nan_in_the_last_observation_is_a_crash():
+    class Diverges(Drift):
+        def step(self, action):
+            state, reward, ended, _, info = super().step(action)
+            if ended and state[2] <= 0:  # as `not distance > limit` has it
+                return state * np.nan, reward, True, False, {"is_success": True}
+            return state, reward, ended, False, info
+
+    result = run(POLICY, Diverges, 20)
+    assert result.success == run(POLICY, Drift, 20).success and "NaN" in result.crashes[0].crash
+    with pytest.raises(ValueError, match="last observation of episode"):
+        list(rollout(POLICY, Diverges, 20))
+
+
+def test_quick_crashes_beside_long_episodes_do_not_end_the_run():
+    class Fragile(Drift):
+        def reset(self, **options):
+            result = super().reset(**options)
+            if self.state[2] < 0.6:
+                raise RuntimeError("no placement")
+            self.left = 60
+            return result
+
+    result = run(POLICY, Fragile, 60, num_envs=8)
+    assert result.success.estimate == len(result.episodes) / 60 > 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_policy_that_always_crashes_the_simulator_scores_nothing_in_any_order(order):
+    def make_env():
+        def gentle(action):
+            if abs(action).max() > 50:
+                raise RuntimeError("unstable")
+            return action
+
+        return gym.wrappers.TransformAction(Drift(), gentle, None)
+
+    policies = [("wild", TeacherPolicy(analytic_teacher(offset=90.0))), ("calm", POLICY)][::order]
+    results = compare(dict(policies), make_env, 12, num_envs=3, progress=False)
+    assert len(results["wild"].crashes) == 12 and results["calm"] == run(POLICY, Drift, 12)

@@ -9,6 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,8 @@ from gar_gym import Bank, GARPolicy, TeacherPolicy, collect, distill, evaluate
 from gar_gym.cli import main
 from gar_gym.evaluation import Task, compare
 from gar_gym.report.page import write_report
+from gar_wrappers.contents import describe
+from gar_wrappers.traces import look_alike, sketch
 from tests.models import BRIEF, QUICK, Drift, analytic_teacher, contexts
 from tests.test_files import FIXTURES
 from tests.test_files import teacher as fixtures_teacher
@@ -89,7 +92,7 @@ def test_any_edit_to_the_environment_is_refused_unless_it_changes_nothing(edits,
 def test_a_change_that_no_code_shows_is_found_by_replay(tmp_path, monkeypatch):
     def make_env():
         return gym.wrappers.TransformReward(
-            Drift(), lambda reward: reward + float(os.environ["GAR_TEST_BONUS"])
+            Drift(), lambda reward: reward + float(os.path.expandvars("$GAR_TEST_BONUS"))
         )
 
     monkeypatch.setenv("GAR_TEST_BONUS", "0")
@@ -300,3 +303,59 @@ def test_a_benchmark_is_not_resumed_after_its_code_or_inputs_change(tmp_path, mo
     monkeypatch.setattr(runs, "code", lambda: edited)
     with pytest.raises(ValueError, match="code .gar_gym/policy.py"):
         runs.claim(tmp_path, device="cpu")
+
+
+SETTINGS = """
+import os, time
+from argparse import Namespace
+from dataclasses import dataclass
+from tests.models import Drift
+@dataclass(slots=True)
+class Physics:
+    friction: float = {friction}
+args, physics, began = Namespace(mass={mass}, episodes={episodes}), Physics(), time.time()
+def make():
+    print(time.time() - began, args.mass, physics, os.environ.get("GAR_TEST_WIND"))
+    return Drift()
+"""
+
+
+def test_contents_hold_what_an_environment_reads_and_no_more(monkeypatch):
+    def contents(**edits):
+        members = {"__name__": "script"}
+        monkeypatch.setitem(sys.modules, members["__name__"], ModuleType("script"))
+        exec(SETTINGS.format(**{"friction": 0.5, "mass": 1.0, "episodes": 9} | edits), members)
+        return describe(make_env=members["make"])
+
+    usual = contents()
+    assert contents(episodes=99) == usual and contents(mass=2.0) != usual != contents(friction=0.6)
+    monkeypatch.setenv("GAR_TEST_WIND", "1")
+    assert contents() != usual
+
+
+def test_a_picture_that_is_one_per_cent_darker_is_another_picture():
+    pictures = np.random.default_rng(0).integers(256, size=(8, 64, 64, 3)).astype(np.uint8)
+    speckled = pictures.copy()
+    speckled[:, ::8, ::8] ^= 1
+    usual, darker, rounded = (sketch(each, None, False) for each in (pictures, 0.99 * pictures, speckled))
+    assert look_alike(usual, rounded) and not look_alike(usual, darker)
+
+
+def test_a_dataset_with_random_augmentation_resumes_if_it_is_seeded(tmp_path):
+    class Jittered:
+        def __init__(self, seed):
+            self.rng, self.rows = np.random.default_rng(seed), contexts(40)
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, row):
+            return self.rows[row] + 0.1 * self.rng.random(3, np.float32)
+
+    def collected(seed):
+        collect(POLICY.teacher, Jittered(seed), tmp_path, recipe=BRIEF, progress=False)
+        return files(tmp_path)
+
+    assert collected(0) == collected(0)
+    with pytest.raises(FileExistsError, match="observations.*other values each time"):
+        collected(1)

@@ -8,9 +8,7 @@ from torch._dynamo.utils import counters
 
 from gar_gym import TeacherPolicy, distill
 from gar_wrappers.simulator import instruction_space
-from tests.models import BRIEF, GRIPPER_LAYOUT, QUICK, SPACE, analytic_teacher, contexts
-
-DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+from tests.models import BRIEF, DEVICES, GRIPPER_LAYOUT, QUICK, SPACE, analytic_teacher, contexts
 
 
 def graphs():

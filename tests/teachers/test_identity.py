@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,8 +19,9 @@ from gar_gym.cli import main
 from gar_gym.sb3 import PriorPPO
 from gar_gym.serving import PolicyServer
 from gar_gym.teachers.fingerprint import fingerprint
+from gar_gym.teachers.verification import verify
 from gar_wrappers.identity import differences
-from tests.models import BRIEF, LAYOUT, QUICK, SPACE, Drift, GaussianFlow, analytic_teacher, contexts
+from tests.models import BRIEF, DEVICES, LAYOUT, QUICK, SPACE, Drift, GaussianFlow, analytic_teacher, contexts
 from tests.test_files import FIXTURES
 from tests.test_files import teacher as fixtures_teacher
 
@@ -30,9 +32,9 @@ def changes(first, second):
     return differences(json.loads(json.dumps(fingerprint(first))), fingerprint(second))
 
 
-def edited(part, size, channel=0):
+def edited(part, size, channel=0, device="cpu"):
     """A teacher with one part moved by ``size``; by zero, it is the same teacher, written otherwise."""
-    model, one = GaussianFlow(4, 2), torch.eye(3)[channel]
+    model, one = GaussianFlow(4, 2).to(device), torch.eye(3, device=device)[channel]
     options = {
         "gain": {"encode": lambda o: o * (1 + size * one)},
         "shift": {"encode": lambda o: o + size * one},
@@ -42,7 +44,7 @@ def edited(part, size, channel=0):
             "velocity": lambda c, x, t: model.velocity(c, x, t) + 5 * size * (t[:, None, None] > 0.7)
         },
         "noise": {"velocity": lambda c, x, t: model.velocity(c, x * (1 + size), t)},
-        "last step": {"decode": lambda x, o: x + size * (torch.arange(4) == 2)[:, None]},
+        "last step": {"decode": lambda x, o: x + size * (torch.arange(4, device=device) == 2)[:, None]},
         "offset": {"offset": lambda o: size * o[:, :2].abs()},
     }[part]
     return analytic_teacher(model=model, **options)
@@ -262,3 +264,79 @@ def test_readouts_are_ordinary_modules(recipe, tmp_path):
     np.testing.assert_array_equal(
         GARPolicy.load(tmp_path, policy.teacher).act(contexts(2), True), policy.act(contexts(2), True)
     )
+
+
+def instructed(lookup):
+    return analytic_teacher(
+        observation_space=spaces.Dict(state=SPACE, task=spaces.Text(9)),
+        encode=lambda o: o["state"] + torch.tensor([[lookup(each)] for each in o["task"]]),
+    )
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_table_of_tasks_is_tried_on_its_own_strings(strict):
+    def teacher(table):
+        return instructed(lambda text: table[text] if strict else table.get(text, 0))
+
+    assert changes(teacher({"go left": 0, "go right": 1}), teacher({"go left": 1, "go right": 0}))
+    assert not changes(teacher({"go left": 0, "go right": 1}), teacher({"go right": 1, "go left": 0}))
+
+
+def test_a_cache_that_fills_is_no_change():
+    cache = {}
+    teacher = instructed(lambda text: cache.setdefault(text, torch.tensor(int(text[5:]) / 9)))
+    before = fingerprint(teacher)
+    teacher.condition(teacher.reader.read({"state": contexts(1), "task": ["task 3"]})[0])
+    assert cache and not differences(before, fingerprint(teacher))
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_weights_outside_the_model_count_where_no_test_input_reaches(functional):
+    def teacher(edit):
+        rows = nn.Embedding.from_pretrained(torch.zeros(1000, 3))
+        rows.weight[777] = edit
+        look_up = partial(nn.functional.embedding, weight=rows.weight) if functional else rows
+        return analytic_teacher(
+            observation_space=spaces.Dict(state=SPACE, task=spaces.Discrete(1000)),
+            encode=lambda o: o["state"] + look_up(o["task"].long()) * rows.embedding_dim,
+        )
+
+    assert not changes(teacher(0.0), teacher(0.0))
+    assert "weights outside the model" in changes(teacher(0.0), teacher(0.5))[0]
+
+
+@DEVICES
+def test_acting_notices_a_fused_optimiser(world, device):
+    policy = world.policy.to(device)
+    policy.act(contexts(1))
+    weights = [*world.teacher.model.parameters(), *world.encoder.parameters()]
+    sum(weight.sum() for weight in weights).backward()
+    torch.optim.AdamW(weights, fused=True).step()
+    with pytest.raises(ValueError, match="differs in weights"):
+        policy.act(contexts(1))
+
+
+@DEVICES
+def test_the_callers_autocast_neither_changes_a_teacher_nor_blunts_later_checks(device):
+    teacher, usual = analytic_teacher().to(device), fingerprint(analytic_teacher().to(device))
+    with torch.autocast(device):
+        assert fingerprint(teacher) == usual and all(check.passed for check in verify(teacher))
+    assert fingerprint(teacher) == usual and teacher.is_precise
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["highest", "high"])
+@pytest.mark.parametrize("name", ["lift", "pusht", "libero", "metaworld"])
+def test_a_real_teacher_is_itself_on_a_gpu(name, precision, request):
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    on_cpu, on_gpu = (load_teacher(TEACHERS / name, device=device) for device in ("cpu", "cuda"))
+    recorded = fingerprint(on_cpu)
+    torch.set_float32_matmul_precision(precision)
+    assert not differences(recorded, fingerprint(on_gpu)) and all(check.passed for check in verify(on_gpu))
+
+
+@pytest.mark.gpu
+@given(PARTS, st.floats(0.003, 1), st.integers(0, 2))
+def test_a_gpu_notices_the_changes_that_a_cpu_does(part, size, channel):
+    assert changes(edited(part, 0, channel), edited(part, size, channel, "cuda"))
+    assert not changes(edited(part, 0, channel), edited(part, 1e-7, channel, "cuda"))

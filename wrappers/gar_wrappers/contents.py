@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dis
 import hashlib
 import inspect
 import os
 import sys
 import sysconfig
+import time
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,7 @@ from gymnasium import Space
 _MOST_OBJECTS, _MOST_ITEMS, _MOST_VALUES, _LARGEST_FILE = 4000, 256, 2**20, 2**26
 _SCALARS = (bool, bytes, complex, float, int, str, range, type(None), Enum, np.generic)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_MONTH = 30 * 24 * 3600
 Parts = Iterable[tuple[str, Any]]
 
 
@@ -49,6 +53,18 @@ def reachable(
 def describe(**roots: Any) -> dict[str, str]:
     """A short hash of each reachable object's own content. Comments, names of files and addresses are not."""
     return {path: content_hash(value) for path, value in reachable(roots)}
+
+
+def strings_in(value: Any) -> list[str]:
+    """Those that it holds itself: as keys, as items, or written in a user's function."""
+    kind = type(value)
+    if kind is FunctionType:
+        constants = (each for code in _nested(value.__code__) for each in code.co_consts)
+        return [text for each in constants for text in strings_in(each)] if _is_users(value) else []
+    is_collection = issubclass(kind, dict | frozenset | list | set | tuple)
+    return sorted(
+        each for each in (islice(value, _MOST_ITEMS) if is_collection else [value]) if type(each) is str
+    )
 
 
 def content_hash(value: Any) -> str:
@@ -94,20 +110,43 @@ def _function_parts(function: FunctionType) -> Parts:
         with suppress(ValueError):  # not yet assigned
             parts[name] = cell.cell_contents
     if _is_users(function):
-        names = sorted(_names(code))
+        names = sorted({name for each in _nested(code) for name in each.co_names})
         parts |= {name: function.__globals__[name] for name in names if name in function.__globals__}
         # An import within the function leaves only the module's name.
         modules = {name: sys.modules[name] for name in names if name in sys.modules} | parts
         for owner, module in modules.items():
             if type(module) is ModuleType and _is_users(module):
                 parts |= {f"{owner}.{name}": vars(module)[name] for name in names if name in vars(module)}
+        if "environ" in names or "getenv" in names:
+            parts |= {
+                f"${text}": os.environ.get(text) for text in strings_in(function) if text.isidentifier()
+            }
+        for name, part in list(parts.items()):
+            if read := _options_read(code, name, part):
+                del parts[name]
+                parts |= {f"{name}.{option}": _attributes(part)[option] for option in read}
     return sorted(parts.items())
+
+
+def _options_read(code: CodeType, name: str, value: Any) -> set[str]:
+    """If code only reads single options from ``args``, the script's other options are not its own."""
+    if not (type(value) in (Namespace, SimpleNamespace) or is_dataclass(type(value))):
+        return set()
+    read = {
+        then.argval if then.opname == "LOAD_ATTR" else ""
+        for each in _nested(code)
+        for load, then in pairwise(dis.get_instructions(each))
+        if load.opname in ("LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME") and load.argval == name
+    }
+    return read if read <= _attributes(value).keys() else set()
 
 
 def _content(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, str | Path):
         return _path_content(value) or str(value)
+    if kind is float and not value.is_integer() and abs(time.time() - value) < _MONTH:
+        return "a time"
     if issubclass(kind, (*_SCALARS, Space)):  # a space also holds a generator and caches
         return value
     if kind is FunctionType:
@@ -161,8 +200,11 @@ def _constant(value: Any) -> Any:
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _nested(code: CodeType) -> list[CodeType]:
+    return [
+        code,
+        *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _nested(each)),
+    ]
 
 
 def _members(kind: type) -> Iterator[tuple[str, Any]]:
@@ -175,9 +217,15 @@ def _members(kind: type) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
+    found = {}
     with suppress(AttributeError):  # not getattr: wrappers forward it
-        return {str(name): part for name, part in object.__getattribute__(value, "__dict__").items()}
-    return {}
+        found = {str(name): part for name, part in object.__getattribute__(value, "__dict__").items()}
+    for base in (base for base in type(value).__mro__ if "__slots__" in vars(base)):
+        for name, slot in vars(base).items():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):  # not yet assigned
+                    found[name] = slot.__get__(value)
+    return found
 
 
 def _has_own_state(kind: type) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 from gar_wrappers.contents import describe
 from gar_wrappers.names import file_name
 from gar_wrappers.nests import map_leaves
-from gar_wrappers.stepping import OldGymError, Seeded, success_in
+from gar_wrappers.stepping import InterfaceError, Seeded, success_in
 from gar_wrappers.traces import Trace
 from gar_wrappers.video import Video, require_filmable
 
@@ -187,7 +187,7 @@ class Recorder(gym.Wrapper):
         try:
             yield
         except Exception as error:
-            if isinstance(error, OldGymError) or not self._recording.report_crashes:
+            if isinstance(error, InterfaceError) or not self._recording.report_crashes:
                 raise
             where = traceback.extract_tb(error.__traceback__)[-1]
             self._crash(f"{type(error).__name__}: {error} ({Path(where.filename).name}, line {where.lineno})")

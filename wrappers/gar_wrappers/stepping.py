@@ -15,7 +15,11 @@ import numpy as np
 _CONVERT = "Convert it with shimmy's GymV21CompatibilityV0, or GymV26CompatibilityV0 from Gym 0.26 on."
 
 
-class OldGymError(TypeError):
+class InterfaceError(TypeError):
+    """The environment is written in a way that cannot be read, which is no crash of its simulator."""
+
+
+class OldGymError(InterfaceError):
     def __init__(self, sign: str) -> None:
         super().__init__(f"The environment follows the old Gym API, not Gymnasium's: {sign}. {_CONVERT}")
 
@@ -62,11 +66,21 @@ def success_in(info: Mapping[str, Any]) -> bool | None:
     value = info.get("is_success", info.get("success"))
     if isinstance(value, Mapping):  # robomimic's, with a flag for each stage
         if "task" not in value:
-            raise ValueError(f"The environment's success has the parts {list(value)}, and none is 'task'.")
+            raise InterfaceError(
+                f"The environment's success has the parts {list(value)}, and none is 'task'."
+            )
         value = value["task"]
-    if isinstance(value, float | np.floating) and math.isnan(value):
+    if value is None or isinstance(value, bool | np.bool_):
+        return value if value is None else bool(value)
+    flags = np.ravel(value.tolist() if hasattr(value, "tolist") else value).tolist()  # a tensor too
+    if len(flags) == 1 and isinstance(flags[0], float) and math.isnan(flags[0]):
         raise ValueError("The environment's success is NaN.")
-    return None if value is None else bool(value)
+    if flags not in ([0], [1]):
+        raise InterfaceError(
+            f"The environment's success must be one flag, true or false, or 1 or 0; got {value!r:.80}. "
+            "Wrap the environment, and set info['is_success']."
+        )
+    return bool(flags[0])
 
 
 @contextmanager
