@@ -135,7 +135,7 @@ def _known_instructions(teacher: FlowTeacher, rows: int) -> dict[str, Any]:
     batch = map_leaves(
         lambda part: texts if isinstance(part, list) else part, take(mild, np.ones(len(texts), int))
     )
-    found = {}
+    found: dict[str, Any] = {}
     for part in np.array_split(np.arange(len(texts)), math.ceil(len(texts) / rows)):
         measured = responses(teacher, batch, part, same_noise=True)["measured"]
         found |= {content_hash([texts[row]]): {"measured": measured[2 * row : 2 * row + 2]} for row in part}

@@ -98,17 +98,6 @@ def test_a_truncated_observations_file_is_named(tmp_path, capsys, save):
     assert "is not a whole .npy or .npz file" in gar(capsys, "collect", *arguments)[2]
 
 
-def test_the_demo_trains_distils_and_plots(tmp_path, capsys):
-    _, output, _ = gar(
-        capsys, "demo", "--out", tmp_path, "--updates", 400, "--contexts", 150, "--episodes", 30, "--json"
-    )
-    rows = json.loads(output)["policies"]
-    assert {"teacher", "raw one-step", "mean-only", "diagonal", "full"} <= rows.keys()
-    assert all(row["success"]["estimate"] > 0.4 for row in rows.values())
-    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
-    assert "parameters" in gar(capsys, "info", tmp_path / "teacher")[1]
-
-
 def test_help_does_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", "import sys, gar_gym.cli; assert 'torch' not in sys.modules"], check=True

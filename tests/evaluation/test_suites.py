@@ -1,21 +1,14 @@
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
 from functools import partial
 
 import gymnasium as gym
 import pytest
-import torch
 from rich.console import Console
 
-from gar_gym import ActionLayout, TeacherPolicy, evaluate
+from gar_gym import TeacherPolicy, evaluate
 from gar_gym.cli import tables
 from gar_gym.evaluation import Task, compare
 from gar_gym.evaluation.results import summarize
-from gar_gym.teachers.transformer import FlowTransformer, TransformerConfig
 from tests.faulty import Fragile
 from tests.models import Drift, analytic_teacher
 
@@ -89,32 +82,3 @@ def test_videos_are_named_safely_and_need_pictures(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("out/videos/runs-*/up-*/*")) == ["0.mp4", "1.mp4"]
     with pytest.raises(ValueError, match="render_mode"):
         evaluate(TeacherPolicy(teacher), make_env, 1, out=tmp_path / "other", videos=True)
-
-
-def test_a_killed_command_resumes_to_the_very_same_episodes(tmp_path):
-    torch.manual_seed(0)
-    config = TransformerConfig({"state": [3]}, False, ActionLayout(3, 2), None, [], [], 36, 1, 2)
-    FlowTransformer(config).save(tmp_path / "teacher")
-    code = "import sys; from gar_gym.cli import main; sys.exit(main())"
-    command = [
-        sys.executable,
-        "-c",
-        code,
-        "evaluate",
-        "--teacher",
-        tmp_path / "teacher",
-        "--env",
-        "tests.faulty:Slow",
-    ]
-    command += ["--episodes", "60", "--num-envs", "7", "--out"]
-    log = tmp_path / "killed/episodes.jsonl"
-    with subprocess.Popen([*command, log.parent]) as process:
-        while process.poll() is None and (not log.exists() or log.read_text().count("\n") < 20):
-            time.sleep(0.005)
-        os.kill(process.pid, signal.SIGKILL)
-    assert log.read_text().count("\n") < 60
-    for name in ("killed", "whole"):
-        subprocess.run([*command, tmp_path / name], check=True)
-    assert sorted(log.read_text().splitlines()) == sorted(
-        (tmp_path / "whole/episodes.jsonl").read_text().splitlines()
-    )

@@ -2,18 +2,23 @@
 
 import json
 import multiprocessing
+import os
 import resource
+import signal
+import subprocess
 import sys
 import time
 
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from gar_gym import Bank, GARPolicy, collect, distill, storage
+from gar_gym import ActionLayout, Bank, GARPolicy, collect, distill, storage
 from gar_gym.cli import main
 from gar_gym.sb3 import PriorPPO
 from gar_gym.serving import PolicyServer
+from gar_gym.teachers.transformer import FlowTransformer, TransformerConfig
 from gar_wrappers import RemotePolicy
 from tests.models import QUICK, analytic_teacher, contexts
 
@@ -150,3 +155,32 @@ def test_memory_is_flat_over_100000_calls(served):
             sizes.append((psutil.Process().memory_info().rss, sys.getallocatedblocks()))
     growth, objects = np.subtract(sizes[1], sizes[0])
     assert growth < 3e6 and objects < 5000
+
+
+def test_a_killed_command_resumes_to_the_very_same_episodes(tmp_path):
+    torch.manual_seed(0)
+    config = TransformerConfig({"state": [3]}, False, ActionLayout(3, 2), None, [], [], 36, 1, 2)
+    FlowTransformer(config).save(tmp_path / "teacher")
+    code = "import sys; from gar_gym.cli import main; sys.exit(main())"
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "evaluate",
+        "--teacher",
+        tmp_path / "teacher",
+        "--env",
+        "tests.faulty:Slow",
+    ]
+    command += ["--episodes", "60", "--num-envs", "7", "--out"]
+    log = tmp_path / "killed/episodes.jsonl"
+    with subprocess.Popen([*command, log.parent]) as process:
+        while process.poll() is None and (not log.exists() or log.read_text().count("\n") < 20):
+            time.sleep(0.005)
+        os.kill(process.pid, signal.SIGKILL)
+    assert log.read_text().count("\n") < 60
+    for name in ("killed", "whole"):
+        subprocess.run([*command, tmp_path / name], check=True)
+    assert sorted(log.read_text().splitlines()) == sorted(
+        (tmp_path / "whole/episodes.jsonl").read_text().splitlines()
+    )
