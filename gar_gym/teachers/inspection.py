@@ -43,6 +43,10 @@ class Inspection:
     indexes_by_floats: bool
     is_verified: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process looks for itself."""
+        return type(None), ()
+
     def holds(self, teacher: FlowTeacher) -> bool:
         return self.arithmetic == arithmetic(teacher) and self.watch is not None and self.watch.is_quiet()
 
