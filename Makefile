@@ -5,7 +5,8 @@ GL_PACKAGES := libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libglib2.0-0 libosmes
 
 # LeRobot needs Python 3.12 or later; uv fetches it if it is neither on the path nor in pyenv.
 LEROBOT_PYTHON ?= $(shell PYENV_VERSION=3.12 python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null || echo 3.12)
-PYTEST := -m pytest --numprocesses 2 --quiet
+WORKERS ?= 2
+PYTEST := -m pytest --numprocesses $(WORKERS) --quiet --durations 5
 
 export LIBERO_CONFIG_PATH := $(CURDIR)/.venvs/libero/config
 export ROBOCASA_ASSETS_PATH := $(CURDIR)/.venvs/robocasa/standin
