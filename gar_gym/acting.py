@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy, deepcopy
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self
 
 import gymnasium as gym
 import numpy as np
@@ -24,9 +24,6 @@ from gar_gym.teachers.verification import require_verified
 from gar_wrappers import chunk_env
 from gar_wrappers.history import History
 from gar_wrappers.layout import ActionLayout, whole_number
-
-Self = TypeVar("Self", bound="Policy")
-Env = TypeVar("Env", gym.Env, VectorEnv)
 
 
 class Actor(Protocol):
@@ -117,7 +114,7 @@ class BasePolicy(ABC):
         """``wrap`` as a function that holds no model, to send to worker processes."""
         return partial(chunk_env, layout=self.layout, history=self.history)
 
-    def wrap(self, env: Env) -> Env:
+    def wrap[Env: (gym.Env, VectorEnv)](self, env: Env) -> Env:
         """Make a plain environment, or a ``SyncVectorEnv`` of them, take chunks and supply history."""
         return self.wrapper(env)
 
@@ -152,7 +149,7 @@ class Policy(BasePolicy):
         self.teacher = teacher
         self._eager: Any = None  # the policy that this one was compiled from
 
-    def compile(self: Self) -> Self:
+    def compile(self) -> Self:
         """A copy that acts the same, to rounding, with less latency: ``torch.compile`` and CUDA graphs.
 
         It compiles at its first call, and once more when the batch size or a prompt's length first changes.
@@ -182,7 +179,7 @@ class Policy(BasePolicy):
             return super().__reduce_ex__(protocol)
         return Policy.compile, (self._eager,), {"_rng": self._rng}
 
-    def to(self: Self, device: str | torch.device) -> Self:
+    def to(self, device: str | torch.device) -> Self:
         """Move the policy, and with it the teacher's model."""
         self.teacher.to(device)
         return self

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from unittest import mock
 
 import cloudpickle
@@ -16,8 +16,6 @@ import torch
 from gar_wrappers.extras import import_extra
 from gar_wrappers.layout import whole_number
 
-Piece = TypeVar("Piece")
-Result = TypeVar("Result")
 _MOST_DEATHS = 3
 
 
@@ -38,7 +36,7 @@ class Cluster:
         if self.workers is not None:
             whole_number("workers", self.workers)
 
-    def spread(
+    def spread[Piece, Result](
         self, work: Callable[[Piece], Result], pieces: Iterable[Piece]
     ) -> Iterator[tuple[Piece, Result]]:
         """Yield each piece with its result, as they finish.
@@ -102,7 +100,9 @@ class Cluster:
             yield ray
 
 
-def on_own_gpu(work: Callable[[Piece], Result], teachers: Iterable[Any]) -> Callable[[Piece], Result]:
+def on_own_gpu[Piece, Result](
+    work: Callable[[Piece], Result], teachers: Iterable[Any]
+) -> Callable[[Piece], Result]:
     """``work``, after moving these teachers to the worker's GPU if it has one."""
     movable = list(teachers)
 

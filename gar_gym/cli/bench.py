@@ -29,7 +29,7 @@ from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import map_leaves
 
 CONTEXTS = 32
-Call = Callable[[Batch], Any]
+type Call = Callable[[Batch], Any]
 
 
 def bench(arguments: Bench) -> dict[str, Any]:

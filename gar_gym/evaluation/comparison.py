@@ -26,7 +26,7 @@ from gar_wrappers.suites import Task
 
 # Episodes for each environment in a cluster's shard, over which its start-up is shared.
 _SHARD_ROUNDS = 4
-ByPolicy = Mapping[str, Mapping[Start, Episode]]
+type ByPolicy = Mapping[str, Mapping[Start, Episode]]
 
 
 def compare(

@@ -15,7 +15,7 @@ from gar_gym.report.closed_loop import crashes
 
 BLUE, GREEN, GREY, RED = "#0072B2", "#009E73", "#777777", "#D55E00"
 COLOURS = BLUE, RED, GREEN, "#CC79A7", "#E69F00", "#56B4E9"
-Result = Mapping[str, Any]
+type Result = Mapping[str, Any]
 Figures = Iterator[tuple[str, str, Figure]]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gar_gym.distillation.accuracy import FEWEST_CONTEXTS
 
-Result = Mapping[str, Any]
+type Result = Mapping[str, Any]
 _UNSPLIT = " No bank was given, so these contexts may be ones that were fitted to."
 
 

@@ -23,7 +23,7 @@ from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start, member
 from gar_wrappers.stepping import require_factory
 from gar_wrappers.traces import Sketch, Trace, look_alike
 
-Rows = Int[np.ndarray, " rows"]
+type Rows = Int[np.ndarray, " rows"]
 
 
 def rollout(
@@ -184,7 +184,8 @@ class _Run:
                 self._traces[row].append(({key: part[place] for key, part in seen.items()}, planned[place]))
         with self._simulating():
             self._observations, *_, info = self._envs.step(chunks)
-        ended = {row: info["record"][row] for row in np.flatnonzero(self.busy & info.get("_record", False))}
+        finished = np.flatnonzero(self.busy & info.get("_record", False)).tolist()
+        ended = {row: info["record"][row] for row in finished}
         for row, episode in ended.items():
             episode.trace = self._trace(row)
         return {row: self._unless_diverged(row, episode) for row, episode in ended.items()}
@@ -206,7 +207,10 @@ class _Run:
         if width:
             asked, places = np.full(width, rows[0]), self.slots[rows]
             asked[places] = rows
-        seeds = [decision_seed(self._seed, self.running[row], self._decisions[row]) for row in asked]
+        seeds = [
+            decision_seed(self._seed, self.running[row], decision)
+            for row, decision in zip(asked, self._decisions[asked].tolist(), strict=True)
+        ]
         planned = np.asarray(self._policy.act(take(self._observations, asked), self._deterministic, seeds))
         if not np.isfinite(planned).all():
             raise ValueError("The policy's chunk contains NaN or infinity.")
@@ -239,7 +243,7 @@ class _Run:
         except (EOFError, ConnectionError, multiprocessing.TimeoutError) as error:
             if not hasattr(self._envs, "processes"):
                 raise
-            busy, dead = np.flatnonzero(self.busy), workers.dead_rows(self._envs)
+            busy, dead = np.flatnonzero(self.busy).tolist(), workers.dead_rows(self._envs)
             traces = {self.running[row]: self._trace(row) for row in busy if row in dead}
             hung = isinstance(error, multiprocessing.TimeoutError)
             raise workers.WorkerDiedError([self.running[row] for row in busy], traces, hung) from error

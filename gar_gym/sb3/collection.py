@@ -20,7 +20,7 @@ from gar_gym.teachers.observations import Batch, join, readers, take
 from gar_wrappers.flat import restored
 from gar_wrappers.history import FrameBuffer
 
-Columns = Float[np.ndarray, "steps envs"]
+type Columns = Float[np.ndarray, "steps envs"]
 
 
 def advantages(

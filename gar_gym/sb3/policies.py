@@ -21,7 +21,7 @@ from gar_gym.teachers.observations import Batch
 from gar_wrappers.nests import flatten
 
 # What a decision's observation becomes in the rollout buffer. The epochs read nothing else.
-Inputs = dict[str, Tensor]
+type Inputs = dict[str, Tensor]
 
 
 class ClippedStandardizer(Standardizer):

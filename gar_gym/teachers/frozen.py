@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from gar_gym.randomness import PrivateGenerator, isolated
 
-Forwards = Mapping[nn.Module, Callable[..., Any]]
+type Forwards = Mapping[nn.Module, Callable[..., Any]]
 _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 _ACTIVE: ContextVar[Freezer | None] = ContextVar("active", default=None)
 

@@ -31,7 +31,7 @@ _MIXED = (
 )
 _OTHER_SAMPLER = "Check num_steps, noise_at, scale and offset, and that it is sampled with equal Euler steps."
 _OTHER_UNITS = "They agree before scale and offset: reference must return the environment's units."
-Actions = Float[Tensor, "contexts execute dim"]
+type Actions = Float[Tensor, "contexts execute dim"]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 _GLANCE, _PEEKED_BYTES = 12, 64
 # Where a value is kept, its name there, the value, and how often torch had seen it edited.
-_Slot = tuple[Mapping[str, Any], str, Any, int | None]
+type _Slot = tuple[Mapping[str, Any], str, Any, int | None]
 
 
 class Watch:

@@ -310,7 +310,7 @@ import os, time
 from argparse import Namespace
 from dataclasses import dataclass
 from tests.models import Drift
-@dataclass(slots=True)
+{comment}@dataclass(slots=True)
 class Physics:
     friction: float = {friction}
 args, physics, began = Namespace(mass={mass}, episodes={episodes}), Physics(), time.time()
@@ -324,11 +324,12 @@ def test_contents_hold_what_an_environment_reads_and_no_more(monkeypatch):
     def contents(**edits):
         members = {"__name__": "script"}
         monkeypatch.setitem(sys.modules, members["__name__"], ModuleType("script"))
-        exec(SETTINGS.format(**{"friction": 0.5, "mass": 1.0, "episodes": 9} | edits), members)
+        exec(SETTINGS.format(**{"friction": 0.5, "mass": 1.0, "episodes": 9, "comment": ""} | edits), members)
         return describe(make_env=members["make"])
 
     usual = contents()
     assert contents(episodes=99) == usual and contents(mass=2.0) != usual != contents(friction=0.6)
+    assert contents(comment="# Every later line moves.\n") == usual
     monkeypatch.setenv("GAR_TEST_WIND", "1")
     assert contents() != usual
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from gar_gym import ActionLayout, FlowTeacher
+from gar_gym import ActionLayout, FlowTeacher, OneStepPolicy
 
 
 class UNet(nn.Module):
@@ -63,7 +63,7 @@ def train(kind, horizon):
     torch.save(model.state_dict(), f"{kind}.pt")
 
 
-def teacher(kind, horizon):
+def teacher(kind, horizon, **options):
     model = globals()[kind]()
     model.load_state_dict(torch.load(f"{kind}.pt", weights_only=True))
     return FlowTeacher(
@@ -75,4 +75,11 @@ def teacher(kind, horizon):
         observation_space=make_env().observation_space,
         layout=ActionLayout(horizon, dim=2, execute=min(horizon, 4)),
         scale=0.12,
+        **options,
     )
+
+
+def use_a_scripted_offset():
+    offset = torch.jit.script(nn.BatchNorm1d(2))
+    OneStepPolicy(teacher("UNet", 8, offset=offset)).act(observations())
+    assert offset.training and offset.num_batches_tracked == 0

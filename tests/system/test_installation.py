@@ -49,7 +49,7 @@ def install(source, version, folder):
 
 @pytest.mark.parametrize(
     ("source", "version", "numpy", "kind", "horizon"),
-    [("wheel", "3.10", "1.26", "UNet", 8), ("git", "3.12", "2.", "OneAction", 1)],
+    [("wheel", "3.12", "1.26", "UNet", 8), ("git", "3.15", "2.", "OneAction", 1)],
 )
 def test_a_new_user_can_do_everything(source, version, numpy, kind, horizon, tmp_path):
     install(source, version, tmp_path)
@@ -103,4 +103,6 @@ def test_a_new_user_can_do_everything(source, version, numpy, kind, horizon, tmp
         "chunks = [each.act(mine.observations()[0], seed=0) for each in (policy, policy.compile())]\n"
         "numpy.testing.assert_allclose(*chunks, atol=1e-5)"
     )
+    if source == "wheel":  # the newest torch has no TorchScript
+        python("import mine; mine.use_a_scripted_offset()")
     shutil.rmtree(tmp_path / "env")  # several gigabytes

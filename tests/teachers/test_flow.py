@@ -192,10 +192,9 @@ def test_a_teacher_that_turns_nan_late_in_the_flow_is_caught():
         distill(teacher, contexts(30), progress=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_an_offset_network_is_frozen_too_even_if_scripted():
+def test_an_offset_network_is_frozen_too():
     model = GaussianFlow(4, 2)
-    model.base = torch.jit.script(nn.BatchNorm1d(2))
+    model.base = nn.BatchNorm1d(2)
     OneStepPolicy(analytic_teacher(model=model, offset=lambda o: model.base(o[:, :2]))).act(OBSERVATIONS)
     assert model.base.training and model.base.num_batches_tracked == 0
 

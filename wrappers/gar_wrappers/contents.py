@@ -29,7 +29,7 @@ _MOST_OBJECTS, _MOST_ITEMS, _MOST_VALUES, _LARGEST_FILE = 4000, 256, 2**20, 2**2
 _SCALARS = (bool, bytes, complex, float, int, str, range, type(None), Enum, np.generic)
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MONTH = 30 * 24 * 3600
-Parts = Iterable[tuple[str, Any]]
+type Parts = Iterable[tuple[str, Any]]
 
 
 def reachable(
@@ -72,11 +72,8 @@ def content_hash(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    hasher = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(2**20):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _parts(value: Any) -> Parts:
@@ -212,7 +209,8 @@ def _members(kind: type) -> Iterator[tuple[str, Any]]:
     for name, member in sorted(vars(kind).items()) if _has_own_state(kind) else ():
         if type(member) in (classmethod, property, staticmethod):
             member = member.fget if type(member) is property else member.__func__
-        if type(member) is FunctionType or not name.startswith(("__", "_abc_", "_is_protocol")):
+        is_method = type(member) is FunctionType and not name.startswith("__annotate")  # it sees line numbers
+        if is_method or not name.startswith(("__", "_abc_", "_is_protocol")):
             yield name, member
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-Row = tuple[Sequence[float], float]
+type Row = tuple[Sequence[float], float]
 _MOST_NAMED = 6
 
 

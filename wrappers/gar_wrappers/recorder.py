@@ -22,7 +22,7 @@ from gar_wrappers.traces import Trace
 from gar_wrappers.video import Video, require_filmable
 
 MAX_EPISODE_STEPS = 100_000
-MakeEnv = Callable[[], gym.Env]
+type MakeEnv = Callable[[], gym.Env]
 
 
 class Start(NamedTuple):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxtyping import Float
 
 # For each part of an observation ``[..., 4]``: three random projections, and how far rounding may move them.
-Sketch = Mapping[str, np.ndarray]
+type Sketch = Mapping[str, np.ndarray]
 # Relative to a part's norm. A renderer may differ in a few pixels from one run to the next.
 _ROUNDING, _PIXEL_ROUNDING = 1e-5, 0.005
 

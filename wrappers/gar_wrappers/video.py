@@ -32,8 +32,8 @@ class Video:
     def add(self, image: Any) -> None:
         import av
 
-        if not self._stream.codec_context.is_open:
-            self._stream.height, self._stream.width = (size // 2 * 2 for size in image.shape[:2])
+        if not (codec := self._stream.codec_context).is_open:
+            codec.height, codec.width = (size // 2 * 2 for size in image.shape[:2])
         self._file.mux(self._stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
 
     def finish(self) -> None:
