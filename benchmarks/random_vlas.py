@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
-from transformers import SmolVLMConfig, SmolVLMForConditionalGeneration
+from transformers import AutoTokenizer, SmolVLMConfig, SmolVLMForConditionalGeneration
 
 from benchmarks.small_smolvla import WORDS, features, small_config, word_tokenizer
 
@@ -37,13 +37,14 @@ def statistics(state, action):
 
 def save_checkpoint(folder: Path, policy, stats: dict, renames: dict | None = None) -> Path:
     """Save it with its processors, by their own ``save_pretrained``, and return the checkpoint's folder."""
-    word_tokenizer([*WORDS.split(), *map(str, range(256))]).save_pretrained(folder / "tokenizer")
-    # The real processors name gated repositories for their tokenizers.
-    with mock.patch("lerobot.processor.tokenizer_processor.AutoTokenizer"):
+    load, words = AutoTokenizer.from_pretrained, word_tokenizer([*WORDS.split(), *map(str, range(256))])
+
+    def ungated(name, **options):  # pi0's processors name a gated repository
+        return words if "paligemma" in name else load(name, **options)
+
+    with mock.patch.object(AutoTokenizer, "from_pretrained", ungated):
         pre, post = make_pre_post_processors(policy.config, dataset_stats=stats)
     for step in pre.steps:
-        if "paligemma" in getattr(step, "tokenizer_name", ""):
-            step.tokenizer_name = str(folder / "tokenizer")
         if hasattr(step, "model_name"):
             step.model_name = str(folder / "qwen")
         if renames and hasattr(step, "rename_map"):
@@ -74,5 +75,5 @@ def save_full_size(folder: Path, kind: str) -> None:
         )
         SmolVLMForConditionalGeneration(backbone).bfloat16().save_pretrained(folder / "backbone")
     else:
-        config = make_policy_config(kind, dtype="bfloat16", **robot)
+        config = make_policy_config(kind, dtype=torch.bfloat16, **robot)
     save_checkpoint(folder, get_policy_class(kind)(config), statistics(8, 7))

@@ -180,7 +180,7 @@ class _Run:
         chunks[rows] = planned
         if self._recording.traces and len(rows):
             seen = self._view.sketch(take(self._observations, rows))
-            for place, row in enumerate(rows):
+            for place, row in enumerate(rows.tolist()):
                 self._traces[row].append(({key: part[place] for key, part in seen.items()}, planned[place]))
         with self._simulating():
             self._observations, *_, info = self._envs.step(chunks)

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.teachers.frozen import Overrides
-from gar_gym.teachers.vla.base import Options, VLATeacher, given_noise
+from gar_gym.teachers.vla.base import Options, VLATeacher
 from gar_gym.teachers.vla.groot_head import GrootHead
 from gar_gym.teachers.vla.lerobot_checkpoint import STATE, Checkpoint
 
@@ -52,11 +52,12 @@ class GrootTeacher(VLATeacher):
         self.statistics = [part for parts in checkpoint.statistics.values() for part in parts.values()]
 
     def own_inference(self, observations: Any, noise: Tensor) -> Tensor:
-        with given_noise(noise):
-            return self.checkpoint.post(self._infer(observations).float())[..., self.checkpoint.order]
+        return self.checkpoint.post(self._infer(observations, noise).float())[..., self.checkpoint.order]
 
-    def _infer(self, observations: Any) -> Tensor:
-        return self.checkpoint.policy.predict_action_chunk(self.checkpoint.preprocess(observations))
+    def _infer(self, observations: Any, noise: Tensor | None = None) -> Tensor:
+        return self.checkpoint.policy.predict_action_chunk(
+            self.checkpoint.preprocess(observations), noise=noise
+        )
 
     def _decode(self, x: Tensor, observations: dict[str, Tensor]) -> Float[Tensor, "rows steps dim"]:
         from lerobot.processor import batch_to_transition

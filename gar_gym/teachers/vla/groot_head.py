@@ -26,8 +26,9 @@ class GrootHead:
         crossing = [block.attn1 for block in head.model.transformer_blocks if block.attn1.is_cross_attention]
         self._projections = [projection for each in crossing for projection in (each.to_k, each.to_v)]
         # Keys and values are projected once a context, and all of its draws query them at once.
-        self.shortcuts: Forwards = {each: partial(self._attend_together, each) for each in crossing} | {
-            each: partial(self._projected, number) for number, each in enumerate(self._projections)
+        self.shortcuts: Forwards = {
+            **{each: partial(self._attend_together, each.forward) for each in crossing},
+            **{each: partial(self._projected, number) for number, each in enumerate(self._projections)},
         }
         self._present: dict[str, Tensor] = {}
 
@@ -81,11 +82,11 @@ class GrootHead:
         kind = tensor.device.type
         return torch.autocast(kind, torch.bfloat16, enabled=kind in self._bf16_devices)
 
-    def _attend_together(self, attention: Any, queries: Tensor, **inputs: Any) -> Tensor:
+    def _attend_together(self, attend: Callable[..., Tensor], queries: Tensor, **inputs: Any) -> Tensor:
         valid = self._present["backbone_attention_mask"]
         inputs["attention_mask"] = valid if inputs["attention_mask"] is None else inputs["attention_mask"]
         folded = queries.reshape(len(valid), -1, queries.shape[-1])
-        return type(attention).forward(attention, folded, **inputs).reshape(queries.shape)
+        return attend(folded, **inputs).reshape(queries.shape)
 
     def _projected(self, number: int, _: Tensor) -> Tensor:
         return self._present[f"projected {number}"]

@@ -42,7 +42,12 @@ class Checkpoint:
         factory = import_extra("lerobot.policies.factory", "lerobot", "A LeRobot checkpoint")
         _require_processors(folder, options.trust_remote_code)
         with storage.reading(folder / "config.json"):
-            config = self.config = factory.PreTrainedConfig.from_pretrained(folder)
+            config = self.config = factory.PreTrainedConfig.from_pretrained(
+                folder, trust_remote_code=options.trust_remote_code
+            )
+        for name in ("use_visual_memory", "use_proprioceptive_memory"):
+            if getattr(config, name, False):
+                raise ValueError(f"Checkpoints with {name} are not supported: they keep state between calls.")
         config.device = "cpu"
         for name, off in (("compile_model", False), ("rtc_config", None), ("gradient_checkpointing", False)):
             if hasattr(config, name):

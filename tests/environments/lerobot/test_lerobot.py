@@ -17,7 +17,6 @@ from torch._dynamo.utils import counters
 from benchmarks.random_vlas import statistics
 from gar_gym import GARPolicy, TeacherPolicy, collect, distill, load_teacher
 from gar_gym.cli import main
-from gar_gym.teachers.vla.base import given_noise
 from gar_wrappers import libero, robocasa
 from tests.environments.lerobot.checks import observations, require_distillable, require_faithful
 from tests.environments.lerobot.tiny import LIBERO, ROBOCASA, save_tiny, small_gemmas
@@ -71,14 +70,10 @@ def test_it_acts_as_lerobot_does_and_distils(kind, robot, options, tmp_path):
     for camera, key in zip(robot["cameras"], keys, strict=True):
         inputs[f"observation.images.{camera}"] = torch.from_numpy(batch[key]).permute(0, 3, 1, 2) / 255
     noise = torch.randn(1, *teacher.own_noise_shape)
-    if kind == "groot":
-        with given_noise(noise):
-            expected = post(theirs.predict_action_chunk(pre(inputs)))
-    else:
-        expected = post(theirs.predict_action_chunk(pre(inputs), noise=noise))
+    expected = post(theirs.predict_action_chunk(pre(inputs), noise=noise))
     expected = expected[0, : teacher.layout.execute].numpy()
     if robot is ROBOCASA:
-        from lerobot.envs.robocasa import convert_action
+        from lerobot.sim.integrations.robocasa import convert_action
 
         expected = np.array(
             [np.hstack([convert_action(a)[f"action.{n}"] for n in robocasa.ACTION]) for a in expected]
@@ -90,7 +85,7 @@ def test_it_acts_as_lerobot_does_and_distils(kind, robot, options, tmp_path):
     require_distillable(teacher, partial(load, folder), tmp_path / "policy")
 
 
-@pytest.mark.parametrize(("kind", "options"), [("pi05", {"dtype": "bfloat16"}), ("groot", {})])
+@pytest.mark.parametrize(("kind", "options"), [("pi05", {"dtype": torch.bfloat16}), ("groot", {})])
 def test_bfloat16_passes_within_its_own_tolerance(kind, options, tmp_path):
     teacher = load(save_tiny(tmp_path, kind, **options))
     assert not teacher.is_precise
@@ -185,6 +180,11 @@ def test_a_policy_refuses_the_same_weights_with_other_statistics(smolvla, tmp_pa
         GARPolicy.load(tmp_path / "policy", load(other))
 
 
+def test_a_checkpoint_with_memory_is_refused_by_name(tmp_path):
+    with pytest.raises(ValueError, match="use_visual_memory"):
+        load(save_tiny(tmp_path, "pi05", use_visual_memory=True))
+
+
 def test_code_in_a_checkpoint_runs_only_when_trusted(smolvla, tmp_path):
     folder = shutil.copytree(smolvla, tmp_path / "steps")
     pipeline = json.loads((folder / "policy_preprocessor.json").read_text())
@@ -194,15 +194,15 @@ def test_code_in_a_checkpoint_runs_only_when_trusted(smolvla, tmp_path):
         load(folder)
     load(folder, trust_remote_code=True)
 
-    groot = save_tiny(tmp_path, "groot")  # LeRobot trusts its backbone's code unasked
+    groot = save_tiny(tmp_path, "groot")
     code = f"open({str(tmp_path / 'ran')!r}, 'w')\n"
     code += "from transformers import Qwen3VLConfig\nclass Own(Qwen3VLConfig): pass\n"
     (tmp_path / "qwen/own.py").write_text(code)
     config = json.loads((tmp_path / "qwen/config.json").read_text())
     (tmp_path / "qwen/config.json").write_text(json.dumps({**config, "auto_map": {"AutoConfig": "own.Own"}}))
-    with pytest.raises(ValueError, match="--trust-remote-code"):
-        load(groot)
-    assert not (tmp_path / "ran").exists()
+    for trusted in (False, True):
+        load(groot, trust_remote_code=trusted)
+        assert (tmp_path / "ran").exists() == trusted
 
 
 @pytest.mark.parametrize("fault", ["steps", "offset", "leak"])
