@@ -18,13 +18,16 @@ export LIBERO_CONFIG_PATH := $(CURDIR)/.venvs/libero/config
 export ROBOCASA_ASSETS_PATH := $(CURDIR)/.venvs/robocasa/standin
 
 .PHONY: demo test lint gl system-packages env-libero env-robocasa env-lerobot
-.PHONY: test-system test-libero test-robocasa test-lerobot test-xiaomi test-across
+.PHONY: test-slow test-system test-libero test-robocasa test-lerobot test-xiaomi test-across
 
 demo: .venv/core
 	$(BIN)/gar demo
 
 test: .venv/dev gl
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/dev gl
+	$(BIN)/python $(PYTEST) -m slow
 
 # Kills, Ray, compilation, the examples, and installs with the oldest and newest dependencies.
 test-system: .venv/dev gl

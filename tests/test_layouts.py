@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -28,6 +29,7 @@ def near(values, expected):
 @example(["command", "command"], (4, 3), ("default", "markov"))
 @example(["constant"], (1, 1), ("default", "markov"))
 @example([1e-4, 1e4, "constant", "command"], (1, 1), ("paper", "full"))
+@pytest.mark.slow
 def test_samples_density_entropy_and_kl_agree(channels, steps, kind):
     commands = [Command(index) for index, each in enumerate(channels) if each == "command"]
     scale = np.array([{"command": 0.5, "constant": 0.0}.get(each, each) for each in channels])

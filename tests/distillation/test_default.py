@@ -44,6 +44,7 @@ def test_it_recovers_the_analytic_teacher(bank, covariance, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_summary_names_the_contexts_where_the_mean_is_unsafe():
     model = GaussianFlow(4, 2)
 
@@ -72,6 +73,7 @@ def test_luck_has_zero_mean_and_explains_most_of_the_noise():
     )  # more noise coordinates than pairs: nothing is memorised
 
 
+@pytest.mark.slow
 def test_commands_flicker_no_more_than_the_teachers():
     model = GaussianFlow(8, 1)
     model.values.copy_(torch.tensor([0.01] * 7 + [8.0]))  # nearly all the noise is shared by the positions
@@ -95,6 +97,7 @@ def test_the_sample_budget_holds(fitting, tuning, evaluation):
     assert sum(counts[split] * samples[split] for split in Split) <= 384 * 6000 // 12
 
 
+@pytest.mark.slow
 def test_rounds_teach_it_the_states_that_it_visits():
     teacher, corner = analytic_teacher(), 0.1 * contexts(100) - 0.9
     visited = np.concatenate(
@@ -156,6 +159,7 @@ def test_banks_of_two_teachers_are_not_mixed(bank, tmp_path):
         fit([bank, collect(analytic_teacher(seed=1), contexts(20), tmp_path)])
 
 
+@pytest.mark.slow
 def test_far_states_give_finite_and_bounded_noise(bank):
     policy = GARPolicy(analytic_teacher(), fit(bank))
     distribution = policy.distribution(30 * UNSEEN)
@@ -163,6 +167,7 @@ def test_far_states_give_finite_and_bounded_noise(bank):
 
 
 @pytest.mark.parametrize(("wiggle", "offset"), [(0.1, 0.0), (0.0, 300.0)])
+@pytest.mark.slow
 def test_a_deterministic_teacher_still_gets_a_usable_likelihood(wiggle, offset):
     model = GaussianFlow(4, 2)
 

@@ -101,6 +101,7 @@ def test_the_measures_on_a_worked_example():
 
 @pytest.mark.parametrize("recipe", [QUICK, "default"], ids=["paper", "default"])
 class TestEitherRecipe:
+    @pytest.mark.slow
     def test_constant_coordinates(self, recipe):
         """Channel 0 has zero scale, and the flow drives channel 1 to 0.7."""
         model = GaussianFlow(4, 3)
@@ -120,6 +121,7 @@ class TestEitherRecipe:
         assert abs(distribution.log_prob(chunk)) < 20
 
     @pytest.mark.parametrize("indices", [(0, 1, 2), (2, 0)])
+    @pytest.mark.slow
     def test_any_number_of_commands_at_any_index(self, recipe, indices):
         teacher = analytic_teacher(
             ActionLayout(2, 3, commands=[Command(i, threshold=0, off=0, on=i + 1) for i in indices])
@@ -133,16 +135,19 @@ class TestEitherRecipe:
             assert (chunks[..., index] == (index + 1) * (mean[..., index] > 0).numpy()).mean() > 0.93
         assert policy.log_prob(unseen, policy.act(unseen)).isfinite().all()
 
+    @pytest.mark.slow
     def test_a_single_coordinate(self, recipe):
         policy = distill(analytic_teacher(ActionLayout(1, 1)), contexts(40), recipe=recipe)
         assert policy.log_prob(contexts(5), policy.act(contexts(5))).abs().max() < 10
 
+    @pytest.mark.slow
     def test_a_seed_fixes_the_policy(self, recipe):
         first, again, other = (
             distill(analytic_teacher(), contexts(30), recipe=recipe, seed=s) for s in (1, 1, 2)
         )
         assert first.identity() == again.identity() != other.identity()
 
+    @pytest.mark.slow
     def test_two_contexts_suffice_even_without_gradients(self, recipe):
         with torch.inference_mode():
             policy = distill(analytic_teacher(), contexts(2), recipe=recipe)

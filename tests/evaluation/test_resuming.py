@@ -162,6 +162,7 @@ def test_an_environment_that_never_repeats_resumes_and_is_never_driven_blind(tmp
         run(POLICY, counted(partial(gym.wrappers.TimeLimit, Robot(), 3), steps), 5, num_envs=1, out=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_extends_a_finished_run_from_another_directory(markov_policy, tmp_path):
     def gar(folder, *arguments):
         code = "import sys; from gar_gym.cli import main; sys.exit(main())"

@@ -100,6 +100,7 @@ def test_the_commands_fill_a_run_and_resume(markov_policy, tmp_path, capsys):
     assert figures == {"gaussianity", "calibration", "convergence", "features", "diversity"}
 
 
+@pytest.mark.slow
 def test_the_diffusion_demo_draws_and_animates(tmp_path):
     from PIL import Image
 

@@ -157,6 +157,7 @@ def test_the_teacher_runs_once_a_decision_and_no_action_crosses_episodes(chunks)
     assert rows.pop() == "epochs" and sum(rows) == decisions and rows[0] == 3 and (set(rows) == {3}) == chunks
 
 
+@pytest.mark.slow
 def test_it_learns_and_the_weight_holds_it_back(markov_policy, tmp_path):
     runs = {
         weight: model_of(
@@ -240,6 +241,7 @@ def test_the_weight_follows_a_schedule_or_a_target_and_is_logged(markov_policy, 
 
 
 @KINDS
+@pytest.mark.slow
 def test_seeds_callbacks_saving_and_resuming(markov_policy, kind, tmp_path):
     callbacks = [
         CheckpointCallback(50, str(tmp_path)),
@@ -289,6 +291,7 @@ def test_predict_keeps_its_queue_in_the_state(markov_policy):
     np.testing.assert_allclose(fresh, markov_policy.act(observations[3], deterministic=True)[0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_student_learns_the_prior(markov_policy):
     model = model_of("MlpPolicy", markov_policy, n_envs=8, n_steps=32, policy_kwargs={}).learn(1500)
     ours, theirs = (each.act(contexts(50), deterministic=True) for each in (model.to_policy(), markov_policy))
@@ -320,6 +323,7 @@ class Instructed(Slow):
 @pytest.mark.parametrize(
     ("kind", "chunks", "parallel"), [("ReadoutPolicy", True, True), ("MultiInputPolicy", False, False)]
 )
+@pytest.mark.slow
 def test_images_text_history_and_privileged_state(kind, chunks, parallel):
     def encode(observations):
         assert observations["image"].shape[1:] == (2, 36, 36, 3) and "secret" not in observations
@@ -356,6 +360,7 @@ def test_images_text_history_and_privileged_state(kind, chunks, parallel):
         spaces.Box(-1, 12, (36, 36, 1), np.float32),
     ],
 )
+@pytest.mark.slow
 def test_a_cnn_student_reads_a_bare_image(space):
     def picture(level):
         return np.full(space.shape, level, space.dtype)

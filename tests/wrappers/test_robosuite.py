@@ -25,12 +25,14 @@ def episode(env, seed, steps=3):
 @pytest.mark.parametrize(
     "options", [{}, {"cameras": ["agentview"], "image_size": 32}], ids=["state", "cameras"]
 )
+@pytest.mark.slow
 def test_it_passes_check_env(options):
     with make(**options) as env:
         check_env(env.unwrapped, skip_render_check=not options)
 
 
 @pytest.mark.parametrize("task", ["Lift", "PickPlaceCan", "Door", "Wipe", "TwoArmPegInHole"])
+@pytest.mark.slow
 def test_a_seed_fixes_an_episode_whatever_came_before(task):
     with make(task) as fresh, make(task) as used:
         other = episode(used, seed=1, steps=10)
@@ -39,6 +41,7 @@ def test_a_seed_fixes_an_episode_whatever_came_before(task):
         assert not np.array_equal(other[0], expected[0])
 
 
+@pytest.mark.slow
 def test_a_seed_chooses_the_same_object_in_every_process():
     code = (
         "import gymnasium as g; e = g.make('gar_wrappers:gar/Robosuite-v0', task='PickPlaceSingle');"
@@ -60,6 +63,7 @@ def test_the_horizon_truncates_and_success_terminates():
         assert env.step(np.zeros(7))[1:] == (1.0, True, False, {"is_success": True})
 
 
+@pytest.mark.slow
 def test_images_are_upright_and_unharmed_by_other_environments():
     with make(cameras="frontview", image_size=64) as env:
         alone = env.reset(seed=0)[0]["frontview_image"]

@@ -14,6 +14,11 @@ from gar_wrappers.simulator import SimulatorEnv, claim_gl, image_spaces, import_
 # The state of each hand, in order.
 ROBOT_STATE = ("_eef_pos", "_eef_quat", "_gripper_qpos")
 
+_INSTALL = (
+    "gar/Robosuite-v0 needs gar-gym's `robosuite` extra, and from Python 3.13 on also "
+    "`pip install --no-deps robosuite==1.5.2`."
+)
+
 
 class RobosuiteEnv(SimulatorEnv):
     """A robosuite task in which a seed fixes the episode and ``info["is_success"]`` is set.
@@ -44,7 +49,7 @@ class RobosuiteEnv(SimulatorEnv):
         render_mode: str | None = None,
         **options: Any,
     ) -> None:
-        robosuite = import_simulator("robosuite", "gar/Robosuite-v0 needs gar-gym's `robosuite` extra.")
+        robosuite = import_simulator("robosuite", _INSTALL)
         require_known("robosuite task", task, robosuite.ALL_ENVIRONMENTS)
         keys = {f"{camera}_image": camera for camera in ([cameras] if isinstance(cameras, str) else cameras)}
         super().__init__(keys, image_size, horizon, terminate_on_success, render_mode)
