@@ -7,6 +7,9 @@ from gar_gym.teachers.loading import load_teacher
 from gar_gym.teachers.training import train_flow_transformer
 from gar_gym.teachers.transformer import FlowTransformer
 from gar_gym.teachers.verification import verify
+from gar_wrappers.extras import load_triton_apart
+
+load_triton_apart()  # the user's own simulator may already be drawing
 
 __all__ = [
     "Demonstrations",

@@ -86,3 +86,17 @@ def test_images_are_upright_and_unharmed_by_other_environments():
 def test_unknown_names_list_the_choices(options, choice):
     with pytest.raises(ValueError, match=f"Choose from: .*{choice}"):
         make(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "drawing",
+    [
+        "from gar_wrappers.robosuite import RobosuiteEnv; RobosuiteEnv('Lift', cameras=['agentview']).reset()",
+        "import mujoco; context = mujoco.GLContext(8, 8); from gar_gym import distill",
+    ],
+    ids=["our environment", "the user's own"],
+)
+def test_an_optimiser_can_be_made_after_software_rendering(drawing):
+    code = f"{drawing}; import torch; torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())"
+    subprocess.run([sys.executable, "-c", code], check=True, env={**os.environ, "MUJOCO_GL": "egl"})

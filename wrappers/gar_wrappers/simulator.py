@@ -15,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from gar_wrappers.extras import load_triton_apart
 from gar_wrappers.layout import whole_number
 
 _GL_HELP = (
@@ -25,6 +26,7 @@ _GL_HELP = (
 
 def import_simulator(name: str, advice: str) -> ModuleType:
     """Import a simulator, whose chatter goes to standard error. ``advice`` says how to install it."""
+    load_triton_apart()
     try:
         with redirect_stdout(sys.stderr):
             return import_module(name)
