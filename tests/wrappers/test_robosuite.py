@@ -92,7 +92,7 @@ def test_unknown_names_list_the_choices(options, choice):
 @pytest.mark.parametrize(
     "drawing",
     [
-        "from gar_wrappers.robosuite import RobosuiteEnv; RobosuiteEnv('Lift', cameras=['agentview']).reset()",
+        "import gar_wrappers.robosuite as ours; ours.RobosuiteEnv('Lift', cameras=['agentview']).reset()",
         "import mujoco; context = mujoco.GLContext(8, 8); from gar_gym import distill",
     ],
     ids=["our environment", "the user's own"],
