@@ -100,7 +100,7 @@ OVERLAYS := v2 n15 xiaomi
 
 .venvs/lerobot/ready: requirements/lerobot.txt $(OVERLAYS:%=requirements/overlay-%.txt) pyproject.toml | $(UV)
 	$(call new_env,$(SIMULATOR_VERSION))
-	$(INSTALL) $(@D) --editable '.[datasets,sb3,serve,test]' --requirement $<
+	$(INSTALL) $(@D) --editable '.[datasets,pusht,sb3,serve,test]' --requirement $<
 	for name in $(OVERLAYS); do \
 		$(INSTALL) $(@D) --no-deps --target $(@D)/$$name --requirement requirements/overlay-$$name.txt || exit; \
 	done

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from gar_gym.jobs import Job
+from gar_gym.support.jobs import Job
 from gar_wrappers.contents import file_digest
 
 ROOT = Path(__file__).parents[1]
@@ -42,7 +42,12 @@ def claim(folder: Path, libraries: bool = True, **inputs: Any) -> Path:
 @cache
 def code() -> dict[str, str]:
     """The library, the benchmarks, and the reference teachers."""
-    patterns = "gar_gym/**/*.py", "wrappers/gar_wrappers/*.py", "benchmarks/*.py", "benchmarks/teachers/*/*"
+    patterns = (
+        "gar_gym/**/*.py",
+        "wrappers/gar_wrappers/*.py",
+        "benchmarks/**/*.py",
+        "benchmarks/teachers/*/*",
+    )
     paths = sorted(path for pattern in patterns for path in ROOT.glob(pattern))
     return {path.relative_to(ROOT).as_posix(): file_digest(path) for path in paths}
 

@@ -11,10 +11,11 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from benchmarks import experts, metaworld_task
+from benchmarks.experts import metaworld, robosuite
 from benchmarks.runs import claim
-from gar_gym import ActionLayout, Command, FlowTeacher, History, storage
+from gar_gym import ActionLayout, Command, FlowTeacher, History
 from gar_gym.evaluation import Evaluation
+from gar_gym.support import storage
 from gar_gym.teachers import Demonstrations, FlowTransformer, read_zarr
 
 TEACHERS = Path(__file__).parent / "teachers"
@@ -61,18 +62,18 @@ def _robosuite(task: str, horizon: int) -> Callable[[], gym.Env]:
 TASKS = {
     task.name: task
     for task in (
-        Task("lift", _robosuite("Lift", 150), ARM, partial(experts.record, "Lift", experts.lift, 300)),
+        Task("lift", _robosuite("Lift", 150), ARM, partial(robosuite.record, "Lift", robosuite.lift, 300)),
         Task(
             "can",
             _robosuite("PickPlaceCan", 300),
             ARM,
-            partial(experts.record, "PickPlaceCan", experts.pick_place_can, 240),
+            partial(robosuite.record, "PickPlaceCan", robosuite.pick_place_can, 240),
         ),
         Task(
             "metaworld",
-            metaworld_task.make_env,
+            metaworld.make_env,
             ActionLayout(horizon=16, dim=4, execute=8, commands=[Command(3, threshold=0.5, off=0.0, on=1.0)]),
-            partial(metaworld_task.record, 400),
+            partial(metaworld.record, 400),
             training={"updates": 12_000, "state_noise": 0.1},
         ),
         Task(

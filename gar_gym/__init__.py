@@ -1,20 +1,23 @@
-"""Gaussian Action Readouts: one-pass policies with exact likelihoods, distilled from flow policies."""
+"""Gaussian Action Readouts: one-pass policies with exact likelihoods, distilled from generative policies."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gar_gym.cluster import Cluster as Cluster
     from gar_gym.datasets import read_demonstrations as read_demonstrations
     from gar_gym.distillation import Bank as Bank
     from gar_gym.distillation import collect as collect
     from gar_gym.distillation import distill as distill
     from gar_gym.distillation import fit as fit
     from gar_gym.evaluation import evaluate as evaluate
-    from gar_gym.policy import GARPolicy as GARPolicy
-    from gar_gym.policy import OneStepPolicy as OneStepPolicy
-    from gar_gym.policy import TeacherPolicy as TeacherPolicy
+    from gar_gym.policies import OneStepPolicy as OneStepPolicy
+    from gar_gym.policies import TeacherPolicy as TeacherPolicy
+    from gar_gym.policies.gar import GARPolicy as GARPolicy
+    from gar_gym.support.cluster import Cluster as Cluster
+    from gar_gym.teachers import DiffusionTeacher as DiffusionTeacher
     from gar_gym.teachers import FlowTeacher as FlowTeacher
+    from gar_gym.teachers import Sampler as Sampler
+    from gar_gym.teachers import Teacher as Teacher
     from gar_gym.teachers import load_teacher as load_teacher
     from gar_gym.teachers import verify as verify
     from gar_wrappers import ActionLayout as ActionLayout
@@ -25,13 +28,16 @@ if TYPE_CHECKING:
 _HOMES = {
     "ActionLayout": "gar_wrappers",
     "Bank": "gar_gym.distillation",
-    "Cluster": "gar_gym.cluster",
+    "Cluster": "gar_gym.support.cluster",
     "Command": "gar_wrappers",
+    "DiffusionTeacher": "gar_gym.teachers",
     "FlowTeacher": "gar_gym.teachers",
-    "GARPolicy": "gar_gym.policy",
+    "GARPolicy": "gar_gym.policies",
     "History": "gar_wrappers",
-    "OneStepPolicy": "gar_gym.policy",
-    "TeacherPolicy": "gar_gym.policy",
+    "OneStepPolicy": "gar_gym.policies",
+    "Sampler": "gar_gym.teachers",
+    "Teacher": "gar_gym.teachers",
+    "TeacherPolicy": "gar_gym.policies",
     "collect": "gar_gym.distillation",
     "distill": "gar_gym.distillation",
     "evaluate": "gar_gym.evaluation",

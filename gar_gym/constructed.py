@@ -9,8 +9,8 @@ from gymnasium import spaces
 from jaxtyping import Float
 from torch import Tensor
 
-from gar_gym.acting import BasePolicy
 from gar_gym.distributions import ChunkDistribution, Commands, Coordinates, DiagonalGaussian
+from gar_gym.policies.base import BasePolicy
 from gar_gym.teachers.observations import Batch
 from gar_wrappers import ActionLayout
 from gar_wrappers.planar import ARENA, GOAL

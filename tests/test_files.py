@@ -15,9 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.tasks import TEACHERS
-from gar_gym import Bank, GARPolicy, fit, storage
+from gar_gym import Bank, GARPolicy, fit
 from gar_gym.cli import main
 from gar_gym.serving.requests import read_request
+from gar_gym.support import storage
 from gar_wrappers import wire
 from tests.models import GRIPPER_LAYOUT, QUICK, analytic_teacher, contexts
 

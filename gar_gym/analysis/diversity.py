@@ -13,10 +13,10 @@ import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
-from gar_gym.acting import Actor
 from gar_gym.evaluation.intervals import Interval, percentile_interval
-from gar_gym.progress import progress_bar
+from gar_gym.policies.base import Actor
 from gar_gym.rollouts import rollout
+from gar_gym.support.progress import progress_bar
 from gar_wrappers.layout import whole_number
 from gar_wrappers.recorder import MakeEnv
 from gar_wrappers.stepping import Seeded, success_in

@@ -11,12 +11,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from gar_gym.analysis.sampling import Contexts
-from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers import Teacher
 from gar_gym.teachers.features import FeatureTap
 
 
 def feature_similarity(
-    teacher: FlowTeacher,
+    teacher: Teacher,
     observations: Any,
     *,
     times: Sequence[float] = (0.01, 0.1, 0.2, 0.5, 0.8),
@@ -39,12 +39,13 @@ def feature_similarity(
         raise ValueError(f"Times must lie between 0 and 1, got {list(times)}.")
     chosen = Contexts(teacher, observations, contexts, episodes=episodes, seed=seed)
     noises = torch.randn(
-        draws, *teacher.noise_shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32
+        draws, *teacher.x_shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32
     )
     taps = {"features": teacher.tap} | (
         {"hidden": FeatureTap(hidden, None, teacher.layout)} if hidden else {}
     )
-    seen: dict[str, list[Tensor]] = {name: [] for name in (*taps, "velocity")}
+    output, layout = "velocity" if teacher.sampler.is_flow else "predicted move", teacher.layout
+    seen: dict[str, list[Tensor]] = {name: [] for name in (*taps, output)}
     for _, batch in chosen.each("Reading features", progress):
         condition = teacher.condition(batch)
         for time in (0.0, *times):
@@ -55,9 +56,8 @@ def feature_similarity(
                             partial(teacher.field, batch, noise[None, None], time, condition)
                         )
                     seen[name].append(features.flatten().cpu())
-                seen["velocity"].append(
-                    velocity[0, 0, : teacher.layout.execute, : teacher.layout.dim].flatten().cpu()
-                )
+                executed = velocity[0, 0, layout.executed_steps(layout.horizon), : layout.dim]
+                seen[output].append(executed.flatten().cpu())
     rows = []
     for name, vectors in seen.items():
         start, *later = torch.stack(vectors).view(len(chosen), 1 + len(times), draws, -1).double().unbind(1)

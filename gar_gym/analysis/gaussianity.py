@@ -17,10 +17,10 @@ from gar_gym.analysis.sampling import Contexts, percentiles
 from gar_gym.analysis.sliced import Slicer, colored, fitted, symmetric_root
 from gar_gym.distillation import Bank
 from gar_gym.distillation.accuracy import hollow
-from gar_gym.evaluation.controls import FixedCovariancePolicy
 from gar_gym.evaluation.intervals import mean_interval
-from gar_gym.policy import GARPolicy
-from gar_gym.teachers import FlowTeacher
+from gar_gym.policies.controls import FixedCovariancePolicy
+from gar_gym.policies.gar import GARPolicy
+from gar_gym.teachers import Teacher
 from gar_wrappers.layout import whole_number
 
 MIN_SAMPLES = 64
@@ -30,7 +30,7 @@ _MOST_FLAGGED = 0.1
 
 
 def diagnose(
-    teacher: FlowTeacher,
+    teacher: Teacher,
     observations: Any,
     *,
     groups: Sequence[ActionGroup] | None = None,

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from gar_gym.analysis.sampling import Contexts, percentiles
 from gar_gym.analysis.sliced import symmetric_root
-from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers import Teacher
 from gar_gym.teachers.observations import Batch
+from gar_gym.teachers.teacher import require_teacher
 from gar_gym.teachers.verification import require_verified
 from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import map_leaves
@@ -24,18 +25,17 @@ _STEP = 0.25  # of the central differences; the Gaussian's field is linear, so a
 
 
 def field_mean(
-    teacher: FlowTeacher, observation: Any, noise: Tensor | None = None
+    teacher: Teacher, observation: Any, noise: Tensor | None = None
 ) -> Float[Tensor, "horizon noise_dim"]:
     """``μ = ε + v(c, ε, 0)``, for any target. ``noise`` is ``ε``, by default zero."""
+    require_flow(teacher)
     batch = teacher.reader.read_one(observation)
     require_verified(teacher, batch)
-    noise = (torch.zeros(teacher.noise_shape) if noise is None else noise).to(teacher.device, torch.float32)
+    noise = (torch.zeros(teacher.x_shape) if noise is None else noise).to(teacher.device, torch.float32)
     return noise + teacher.field(batch, noise[None, None], 0.0)[0, 0]
 
 
-def field_variance(
-    teacher: FlowTeacher, observation: Any, t: float = 0.5
-) -> Float[Tensor, "horizon noise_dim"]:
+def field_variance(teacher: Teacher, observation: Any, t: float = 0.5) -> Float[Tensor, "horizon noise_dim"]:
     """Every variance from one more query, if the covariance is diagonal.
 
     ``σ² = (1-t)(1 + (1-t)α) / (t(1 - tα))``, where ``α = (v - μ) / (x - tμ)``. A field that no Gaussian has
@@ -47,7 +47,7 @@ def field_variance(
     return (1 - t) * (1 + (1 - t) * slope) / (t * (1 - t * slope))
 
 
-def field_covariance(teacher: FlowTeacher, observation: Any, t: float = 0.5) -> Float[Tensor, "size size"]:
+def field_covariance(teacher: Teacher, observation: Any, t: float = 0.5) -> Float[Tensor, "size size"]:
     """``Σ = ((1-t)/t) (I - tA)⁻¹ (I + (1-t)A)``; the Jacobian ``A`` takes two queries a coordinate."""
     batch, mean = teacher.reader.read_one(observation), field_mean(teacher, observation)
     identity = torch.eye(mean.numel()).to(mean)
@@ -59,7 +59,7 @@ def field_covariance(teacher: FlowTeacher, observation: Any, t: float = 0.5) -> 
 
 
 def flow_identities(
-    teacher: FlowTeacher,
+    teacher: Teacher,
     observations: Any,
     *,
     contexts: int = 32,
@@ -74,6 +74,7 @@ def flow_identities(
     Errors are percentages of the sampled mean's norm, as percentiles 25, 50, 75 and 90 over contexts.
     ``negative`` is the percentage of variances that came out below zero, and were taken as zero.
     """
+    require_flow(teacher)
     chosen = Contexts(teacher, observations, contexts, episodes=episodes, seed=seed)
     commands = [command.index for command in teacher.layout.commands]
     motion = [channel for channel in range(teacher.layout.dim) if channel not in commands]
@@ -92,7 +93,8 @@ def flow_identities(
         gaps = [decoded[0] - mean, *(end.norm(dim=0) - spread for end in (decoded[1:] - decoded[0]).chunk(2))]
         errors.append([(100 * gap.norm() / mean.norm()).item() for gap in gaps])
         variances = torch.stack([diagonal, full.diagonal().view(field.shape)])
-        negative.append((100.0 * (variances[:, : teacher.layout.execute, motion] < 0)).mean((1, 2)).tolist())
+        executed = variances[:, teacher.layout.executed_steps(len(field)), motion]
+        negative.append((100.0 * (executed < 0)).mean((1, 2)).tolist())
     names = "mean, at t = 0", "SD, from one query", "SD, from the Jacobian"
     shares = None, *torch.tensor(negative).mean(0).tolist()
     rows = [
@@ -100,6 +102,15 @@ def flow_identities(
         for name, error, share in zip(names, zip(*errors, strict=True), shares, strict=True)
     ]
     return {"contexts": len(chosen), "t": t, "rows": rows}
+
+
+def require_flow(teacher: Teacher) -> None:
+    require_teacher(teacher)
+    if not teacher.sampler.is_flow:
+        raise ValueError(
+            "The identities read moments off a flow's velocity, so they mean nothing for this teacher's "
+            f"{type(teacher.sampler).__name__}. The other analyses apply to it."
+        )
 
 
 def _only(batch: Batch) -> Any:

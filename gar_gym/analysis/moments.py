@@ -14,9 +14,9 @@ from torch import Tensor
 from gar_gym.analysis.sampling import Contexts, percentiles
 from gar_gym.distillation import Bank
 from gar_gym.distillation.accuracy import relative_errors, tail_ratios
-from gar_gym.policy import GARPolicy
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.readouts import Readouts
-from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers import Teacher
 from gar_wrappers.layout import whole_number
 
 BINS, SCATTER_POINTS = 24, 3000
@@ -64,7 +64,7 @@ class Reference:
 
 
 def teacher_reference(
-    teacher: FlowTeacher,
+    teacher: Teacher,
     observations: Any,
     *,
     bank: Bank | None = None,

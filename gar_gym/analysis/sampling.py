@@ -13,12 +13,12 @@ from torch import Tensor
 from gar_gym.distillation import Bank
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.sources import Source
-from gar_gym.progress import progress_bar
-from gar_gym.teachers import FlowTeacher
+from gar_gym.support.progress import progress_bar
+from gar_gym.teachers import Teacher
 from gar_gym.teachers.fingerprint import fingerprint, probe_count
-from gar_gym.teachers.flow import require_teacher
 from gar_gym.teachers.observations import Batch
 from gar_gym.teachers.responses import responses
+from gar_gym.teachers.teacher import require_teacher
 from gar_gym.teachers.verification import require_verified
 from gar_wrappers.identity import differences
 from gar_wrappers.layout import whole_number
@@ -36,7 +36,7 @@ class Contexts:
 
     def __init__(
         self,
-        teacher: FlowTeacher,
+        teacher: Teacher,
         observations: Any,
         count: int,
         *,
@@ -76,7 +76,7 @@ class Contexts:
         """Independent chunks in teacher units, which depend only on the seed and the row."""
         rng = np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(_FRESH_STREAM, row)))
         noise = torch.from_numpy(rng.standard_normal((1, count, *self.teacher.noise_shape), np.float32))
-        return self.teacher.sample(batch, noise, max_rows=self.teacher.usual_rows)[0]
+        return self.teacher.sample(batch, noise, max_rows=self.teacher.default_rows)[0]
 
     def decoded(self, row: int, batch: Batch, count: int) -> Float[Tensor, "count execute dim"]:
         """The same in the environment's units, on the CPU."""

@@ -8,15 +8,17 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from gar_gym import analysis, storage
+from gar_gym import analysis
+from gar_gym.analysis.identities import require_flow
 from gar_gym.analysis.moments import Reference, recovery
 from gar_gym.analysis.sampling import Contexts
 from gar_gym.cli import analysis_jobs, loading
 from gar_gym.cli.arguments import Analyze, Diagnose
 from gar_gym.distillation import Bank
-from gar_gym.jobs import Job
-from gar_gym.policy import GARPolicy
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.rollouts.witness import check_witness, record_witness
+from gar_gym.support import storage
+from gar_gym.support.jobs import Job
 from gar_gym.teachers.fingerprint import fingerprint
 from gar_wrappers.recorder import MakeEnv
 
@@ -66,6 +68,8 @@ class _Session:
 
     def __init__(self, arguments: Any) -> None:
         self._arguments, self._teacher = arguments, loading.load_teacher(arguments)
+        if "identities" in getattr(arguments, "names", ()):  # before the others have taken their time
+            require_flow(self._teacher)
         self._policies = {
             name: loading.load_policy(name, self._teacher) for name in getattr(arguments, "policy", ())
         }

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gar_gym import storage
 from gar_gym.distillation import Bank
-from gar_gym.jobs import Job
 from gar_gym.report.runs import is_ours
 from gar_gym.report.tables import ANALYSES
+from gar_gym.support import storage
+from gar_gym.support.jobs import Job
 from gar_wrappers.contents import content_hash, file_digest
 from gar_wrappers.identity import differences
 

@@ -38,7 +38,7 @@ class TeacherOptions(Run):
 @dataclass(kw_only=True)
 class WithTeacher(TeacherOptions):
     teacher: str
-    """A checkpoint's folder or Hub name; or module:function or file.py:function, returning a FlowTeacher."""
+    """A checkpoint's folder or Hub name; or module:function or file.py:function, returning a Teacher."""
 
 
 @dataclass(kw_only=True)

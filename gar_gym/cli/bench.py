@@ -20,9 +20,9 @@ from gar_gym.distillation import RECIPES, distill
 from gar_gym.distillation.optimization import Schedule
 from gar_gym.distillation.sources import Source
 from gar_gym.evaluation.speed import speed_ups, stages
-from gar_gym.policy import GARPolicy
-from gar_gym.progress import progress_bar
-from gar_gym.teachers import FlowTeacher
+from gar_gym.policies.gar import GARPolicy
+from gar_gym.support.progress import progress_bar
+from gar_gym.teachers import Teacher
 from gar_gym.teachers.observations import Batch, batch_size, join
 from gar_gym.teachers.probes import INSTRUCTIONS, made_up
 from gar_wrappers.layout import whole_number
@@ -37,7 +37,7 @@ def bench(arguments: Bench) -> dict[str, Any]:
     return time_teacher(teacher, arguments)
 
 
-def time_teacher(teacher: FlowTeacher, arguments: Bench) -> dict[str, Any]:
+def time_teacher(teacher: Teacher, arguments: Bench) -> dict[str, Any]:
     for module in teacher.freezer.roots:  # the shipped sampler runs as it is
         module.eval()
     contexts, repeats = _contexts(arguments, teacher), whole_number("repeats", arguments.repeats)
@@ -74,10 +74,15 @@ def time_teacher(teacher: FlowTeacher, arguments: Bench) -> dict[str, Any]:
         if gpu
         else f"{teacher.device}, {torch.get_num_threads()} threads"
     )
-    return {"device": device, "steps": teacher.num_steps, "compiled": arguments.compile, "timings": timings}
+    return {
+        "device": device,
+        "steps": teacher.sampler.passes,
+        "compiled": arguments.compile,
+        "timings": timings,
+    }
 
 
-def _contexts(arguments: Bench, teacher: FlowTeacher) -> list[Batch]:
+def _contexts(arguments: Bench, teacher: Teacher) -> list[Batch]:
     rng = np.random.default_rng(arguments.seed)
     if not arguments.observations:
         return [

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from gar_gym import storage
 from gar_gym.cli import loading, tables
 from gar_gym.cli.arguments import (
     Analyze,
@@ -36,6 +35,7 @@ from gar_gym.evaluation import compare, suite
 from gar_gym.evaluation.results import RESULTS, read_results, summarize, write_results
 from gar_gym.readouts import Readouts
 from gar_gym.serving.server import PolicyServer, listening_address
+from gar_gym.support import storage
 from gar_gym.teachers import FlowTransformer
 from gar_gym.teachers.verification import require_passed, verify
 from gar_wrappers.nests import map_leaves

@@ -9,14 +9,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from gar_gym.acting import Policy
 from gar_gym.analysis import diagnose, moment_recovery
 from gar_gym.cli.arguments import Demo
 from gar_gym.cli.demo_plot import plot
 from gar_gym.distillation import collect, fit
 from gar_gym.evaluation import compare
 from gar_gym.evaluation.results import summarize, write_results
-from gar_gym.policy import GARPolicy, TeacherPolicy
+from gar_gym.policies import GARPolicy, TeacherPolicy
+from gar_gym.policies.base import Policy
 from gar_gym.report.runs import write_analysis
 from gar_gym.rollouts import rollout
 from gar_gym.teachers import Demonstrations, train_flow_transformer

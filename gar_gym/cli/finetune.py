@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gar_gym import sb3, storage
+from gar_gym import sb3
 from gar_gym.cli import loading
 from gar_gym.cli.arguments import Finetune
-from gar_gym.jobs import Job
-from gar_gym.policy import GARPolicy
-from gar_gym.progress import progress_bar
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.rollouts.witness import check_witness, record_witness
+from gar_gym.support import storage
+from gar_gym.support.jobs import Job
+from gar_gym.support.progress import progress_bar
 from gar_wrappers.identity import differences
 from gar_wrappers.layout import whole_number
 

@@ -7,22 +7,20 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import gymnasium as gym
-import numpy as np
 import torch
 
-from gar_gym import hub
-from gar_gym.acting import Actor, Policy
 from gar_gym.cli.arguments import Evaluate, OnRay, TeacherOptions
-from gar_gym.cluster import Cluster
-from gar_gym.datasets.discovery import HDF5_SUFFIXES, read_demonstrations
+from gar_gym.datasets.discovery import read_demonstrations, read_observations
 from gar_gym.evaluation import CONTROLS, control
-from gar_gym.functions import load_function, names_function
-from gar_gym.policy import GARPolicy, OneStepPolicy, TeacherPolicy
+from gar_gym.policies import GARPolicy, OneStepPolicy, TeacherPolicy
+from gar_gym.policies.base import Actor, Policy
 from gar_gym.readouts import Readouts
-from gar_gym.teachers import FlowTeacher, read_zarr
+from gar_gym.support import hub
+from gar_gym.support.cluster import Cluster
+from gar_gym.support.functions import load_function, names_function
+from gar_gym.teachers import Teacher
 from gar_gym.teachers.origins import open_teacher, teacher_of
 from gar_wrappers.client import RemotePolicy
 from gar_wrappers.recorder import MakeEnv
@@ -37,7 +35,7 @@ def load_device(name: str) -> torch.device:
         raise ValueError(f"The device {name!r} is not available: {error}") from error
 
 
-def load_teacher(arguments: TeacherOptions, policies: Sequence[str | Path] = ()) -> FlowTeacher:
+def load_teacher(arguments: TeacherOptions, policies: Sequence[str | Path] = ()) -> Teacher:
     """The one in ``--teacher``, or else the one that the first of these policies names."""
     options = load_options("--teacher-kwargs", arguments.teacher_kwargs)
     device = load_device(arguments.device) if arguments.device else None
@@ -49,27 +47,14 @@ def load_teacher(arguments: TeacherOptions, policies: Sequence[str | Path] = ())
     raise ValueError("Give --teacher. Only served policies, and saved ones that name theirs, can do without.")
 
 
-def load_observations(names: Sequence[str], teacher: FlowTeacher) -> Any:
+def load_observations(names: Sequence[str], teacher: Teacher) -> Any:
     space = teacher.observation_space
     if len(names) != 1:
         return read_demonstrations(*names, space=space)
-    path, keys = Path(names[0]), list(space) if isinstance(space, gym.spaces.Dict) else None
+    path = Path(names[0])
     if names_function(names[0]) and not path.exists():
         return load_function(names[0])()
-    if not path.exists():
-        raise FileNotFoundError(f"No observations at {path}.")
-    if (path / "meta/episode_ends").is_dir() or path.suffix == ".zarr":
-        return read_zarr(path, keys or "state")
-    if path.is_dir() or path.suffix.lower() in HDF5_SUFFIXES:
-        return read_demonstrations(path, space=space)
-    try:
-        loaded = np.load(path, mmap_mode="r")
-        if isinstance(loaded, np.ndarray):
-            return loaded
-        with loaded:
-            return dict(loaded)
-    except (BadZipFile, EOFError, ValueError) as error:
-        raise ValueError(f"{path} is not a whole .npy or .npz file of plain arrays: {error}") from error
+    return read_observations(path, space)
 
 
 def load_options(flag: str, text: str) -> dict[str, Any]:
@@ -106,7 +91,7 @@ def load_policies(arguments: Evaluate) -> dict[str, Actor]:
     }
 
 
-def load_policy(name: str, teacher: FlowTeacher, compiled: bool = False) -> Policy:
+def load_policy(name: str, teacher: Teacher, compiled: bool = False) -> Policy:
     if name in _NATIVE:
         policy: Policy = _NATIVE[name](teacher)
     else:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
 
 import gymnasium as gym
+import numpy as np
 
+from gar_gym.datasets.demonstrations import read_zarr
 from gar_gym.datasets.hdf5 import read_hdf5
 from gar_gym.datasets.lerobot import read_lerobot
-from gar_gym.datasets.recordings import Cached, Recordings, Trajectory
-from gar_gym.teachers.images import is_picture
+from gar_gym.datasets.trajectories import Cached, Trajectories, Trajectory
+from gar_gym.support.images import is_picture
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
 
 
-def read_demonstrations(*paths: str | Path, space: gym.Space | None = None) -> Recordings:
+def read_demonstrations(*paths: str | Path, space: gym.Space | None = None) -> Trajectories:
     """Open LIBERO or robomimic HDF5 files, LeRobot datasets, or folders that hold any number of them.
 
     Observations have the keys, image orientation and state of ``gar/Libero-v0``, ``gar/RoboCasa-v0`` or
@@ -39,7 +43,25 @@ def read_demonstrations(*paths: str | Path, space: gym.Space | None = None) -> R
             f"No HDF5 file or LeRobot dataset in {', '.join(map(str, paths)) or 'no path'}."
         )
     sizes = {key: part.shape[:2] for key, part in parts.items() if part.shape and is_picture(part.shape)}
-    return Recordings(trajectories, sizes, bare=space is not None and not parts)
+    return Trajectories(trajectories, sizes, bare=space is not None and not parts)
+
+
+def read_observations(path: Path, space: gym.Space) -> Any:
+    """The same, or a zarr folder, or the arrays of an .npy or .npz file."""
+    if not path.exists():
+        raise FileNotFoundError(f"No observations at {path}.")
+    if (path / "meta/episode_ends").is_dir() or path.suffix == ".zarr":
+        return read_zarr(path, list(space) if isinstance(space, gym.spaces.Dict) else "state")
+    if path.is_dir() or path.suffix.lower() in HDF5_SUFFIXES:
+        return read_demonstrations(path, space=space)
+    try:
+        loaded = np.load(path, mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except (BadZipFile, EOFError, ValueError) as error:
+        raise ValueError(f"{path} is not a whole .npy or .npz file of plain arrays: {error}") from error
 
 
 def _sources(path: Path) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gar_gym.datasets.recordings import Cached, Trajectory, reading
+from gar_gym.datasets.trajectories import Cached, Trajectory, reading
 from gar_wrappers import libero, robocasa
 from gar_wrappers.extras import import_extra
 from gar_wrappers.robosuite import ROBOT_STATE

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int
 from PIL import Image
 
-from gar_gym.datasets.recordings import Cached, Trajectory, reading
+from gar_gym.datasets.trajectories import Cached, Trajectory, reading
 from gar_gym.datasets.video import VideoFrames
 from gar_wrappers import lerobot, robocasa
 from gar_wrappers.contents import file_digest

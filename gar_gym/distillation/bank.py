@@ -11,9 +11,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from gar_gym import storage
 from gar_gym.distillation.contexts import Split
-from gar_gym.jobs import Job
+from gar_gym.support import storage
+from gar_gym.support.jobs import Job
 from gar_gym.teachers.format_1 import migrated
 from gar_wrappers import ActionLayout
 from gar_wrappers.layout import whole_number
@@ -24,7 +24,7 @@ class Shard:
     """Contexts of one split. ``offset + scale * samples`` is in environment units.
 
     ``row`` is a context's index in the observations, and ``noise`` is ε★. In an antithetic bank, ``draws``
-    is the noise behind the first half of the samples, without padding channels; otherwise it is empty.
+    is the starting noise of the first half of the samples, without padding channels; otherwise it is empty.
     """
 
     features: Float[Tensor, "contexts execute features"]
@@ -76,7 +76,8 @@ class Bank:
     @property
     def teacher_samples(self) -> int:
         """How many chunks the teacher drew for it, in all."""
-        return sum(self.counts[split] * self.samples[split] for split in Split)
+        kept = sum(self.counts[split] * self.samples[split] for split in Split)
+        return kept + self.manifest.get("trial_samples", 0)
 
     def subset(self, contexts: int, samples: int) -> Bank:
         """A view with so many evenly spaced fitting contexts, and only the first samples at each."""

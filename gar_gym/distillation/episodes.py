@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from gar_gym.arrays import as_numbers
+from gar_gym.support.arrays import as_numbers
 
 _IDS = "episodes", "episode_index", "episode_ids", "episode_id", "episode"
 _ENDS, _LENGTHS, _STARTS = (

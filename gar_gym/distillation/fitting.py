@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from gar_gym.distillation import paper, residual
+from gar_gym.distillation import paper
 from gar_gym.distillation.accuracy import held_out_summary, needs_float64
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.contexts import Split
@@ -17,13 +16,12 @@ from gar_gym.distillation.plausibility import require_plausible_fit
 from gar_gym.distillation.recipes import MAX_FULL_COORDINATES, Recipe, resolve
 from gar_gym.distillation.targets import Targets, find_coordinates, gather
 from gar_gym.distributions import Gaussian
-from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts import Readouts
+from gar_gym.support.randomness import PrivateGenerator
 from gar_wrappers.identity import differences
 from gar_wrappers.layout import whole_number
 from gar_wrappers.names import require_known
 
-_METHODS: dict[str, Any] = {"paper": paper, "residual": residual}
 _PAPER_SEED = 17
 _ROWS_FOR_CORRELATIONS = 256
 
@@ -49,21 +47,21 @@ def fit(
     recipe = resolve(recipe, covariance=covariance, samples=samples)
     seed, device = whole_number("seed", seed, minimum=0), torch.device(device)
     require_known("loss", recipe.loss, paper.LOSSES)
-    if recipe.loss != "original" and (recipe.network, recipe.covariance) != ("paper", "diagonal"):
+    if recipe.loss != "original" and recipe.loss not in recipe.head.other_losses.get(recipe.covariance, ()):
         raise ValueError(f"The loss {recipe.loss!r} is for the paper recipe's diagonal covariance only.")
     noise = _require_suitable(banks, recipe)
-    if samples and recipe.network != "paper":
+    if samples and recipe.head.antithetic:
         banks = [
             each.subset(each.counts[Split.FITTING], min(samples // 2 * 2, each.samples[Split.FITTING]))
             for each in banks
         ]
-    method, coordinates = _METHODS[recipe.network], find_coordinates(banks)
-    targets = gather(banks, partial(method.summarize, coordinates=coordinates, recipe=recipe), device)
+    head, coordinates = recipe.head, find_coordinates(banks)
+    targets = gather(banks, partial(head.summarize, coordinates=coordinates, recipe=recipe), device)
     architecture = recipe.network, targets.features.shape[-1], recipe.covariance, banks[0].probe_time
     with PrivateGenerator(_PAPER_SEED + seed) as generator:
         readouts = Readouts(coordinates, noise, banks[0].teacher, *architecture).to(device)
     _standardize(readouts, targets)
-    report = method.train(
+    report = head.train(
         readouts.network, coordinates, targets, recipe, _PAPER_SEED + seed, generator, progress
     )
     factor = _average_factor(readouts, targets)
@@ -97,7 +95,7 @@ def _require_suitable(banks: list[Bank], recipe: Recipe) -> torch.Tensor:
                 f"The {recipe.name} recipe needs {recipe.noise_scheme} noise, and the bank at "
                 f"{bank.folder} has {bank.noise_scheme} noise. Collect and fit with the same recipe."
             )
-        if recipe.network == "paper" and (has := bank.samples[Split.FITTING]) < recipe.samples:
+        if not recipe.head.antithetic and (has := bank.samples[Split.FITTING]) < recipe.samples:
             raise ValueError(
                 f"The {recipe.name} recipe needs {recipe.samples} samples a context, and the bank at "
                 f"{bank.folder} has {has}. Collect that many, or fit with samples={has}."

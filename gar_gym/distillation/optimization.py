@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from gar_gym.progress import progress_bar
+from gar_gym.support.progress import progress_bar
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float
@@ -11,13 +11,15 @@ from torch import Tensor
 
 from gar_gym.distillation.bank import Shard
 from gar_gym.distillation.optimization import Schedule, optimize
-from gar_gym.distillation.recipes import Recipe
 from gar_gym.distillation.regression import fit_affine
 from gar_gym.distillation.targets import Targets
 from gar_gym.distributions import Coordinates
 from gar_gym.distributions.commands import log_phi
-from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts.paper import PaperNetwork
+from gar_gym.support.randomness import PrivateGenerator
+
+if TYPE_CHECKING:
+    from gar_gym.distillation.recipes import Recipe
 
 SHRINKAGE = 0.05
 LOG_PENALTY = 0.1

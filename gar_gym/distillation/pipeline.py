@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from gar_gym.acting import Policy
 from gar_gym.distillation.bank import Bank, bank_job
 from gar_gym.distillation.collection import collect
 from gar_gym.distillation.contexts import Split
@@ -18,11 +17,12 @@ from gar_gym.distillation.fitting import fit
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.selections import Selection, require_one_choice
 from gar_gym.distillation.visits import Visits
-from gar_gym.jobs import OtherJobError
-from gar_gym.policy import GARPolicy, TeacherPolicy
+from gar_gym.policies import GARPolicy, TeacherPolicy
+from gar_gym.policies.base import Policy
 from gar_gym.rollouts.witness import check_witness
-from gar_gym.storage import require_vacant
-from gar_gym.teachers.flow import FlowTeacher, require_teacher
+from gar_gym.support.jobs import OtherJobError
+from gar_gym.support.storage import require_vacant
+from gar_gym.teachers.teacher import Teacher, require_teacher
 from gar_wrappers import chunk_env
 from gar_wrappers.layout import whole_number
 from gar_wrappers.recorder import MakeEnv
@@ -35,7 +35,7 @@ _UPDATES_BETWEEN_ROUNDS = 2000
 
 
 def distill(
-    teacher: FlowTeacher,
+    teacher: Teacher,
     observations: Any = None,
     *,
     recipe: str | Recipe = "default",
@@ -51,7 +51,7 @@ def distill(
     num_envs: int = 4,
     progress: bool = True,
 ) -> GARPolicy:
-    """Make a one-pass policy with exact likelihoods from a flow teacher. A seed fixes the result.
+    """Make a one-pass policy with exact likelihoods from a teacher. A seed fixes the result.
 
     Args:
         observations: An array ``[N, ...]``, a dict of them, or a dataset. With ``env`` they may be left out,
@@ -63,11 +63,13 @@ def distill(
         env: Makes a plain environment. The student is rolled out in it, and fitted again with the states that
             it reached: as many in all as ``contexts``, from twice as many simulator steps.
         bank: A folder in which to keep the teacher's samples. The same call then resumes or reuses them.
-        batch_size: The most chunks in one call of the teacher's ``velocity``.
+        batch_size: The most chunks in one call of the teacher's network.
         num_envs: How many environments run side by side.
     """
     require_teacher(teacher)
-    recipe = resolve(recipe, covariance=covariance, contexts=contexts, samples=samples)
+    recipe = resolve(
+        recipe, teacher.sampler.passes, covariance=covariance, contexts=contexts, samples=samples
+    )
     recipe.require_tractable(teacher.layout)
     seed = whole_number("seed", seed, minimum=0)
     if observations is None and env is None:
@@ -100,7 +102,7 @@ def distill(
 
 @dataclass
 class _Run:
-    teacher: FlowTeacher
+    teacher: Teacher
     recipe: Recipe
     seed: int
     folder: Path
@@ -112,6 +114,10 @@ class _Run:
 
     def add(self, recipe: Recipe, seed: int, folder: Path, **contexts: Any) -> None:
         options: dict[str, Any] = {"seed": seed, "batch_size": self.batch_size, "progress": self.progress}
+        if self.banks:  # every round reads the same pass
+            recipe = replace(recipe, probe_time=self.banks[0].probe_time, choose_probe=False)
+        elif recipe.budget != self.recipe.budget:
+            options["total_samples"] = self.recipe.budget
         self.keep(
             collect(
                 self.teacher,

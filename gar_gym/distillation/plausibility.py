@@ -13,7 +13,7 @@ from torch import Tensor
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.contexts import Split
 from gar_gym.readouts import Readouts
-from gar_gym.teachers import FlowTeacher
+from gar_gym.teachers import Teacher
 from gar_gym.teachers.observations import Batch, batch_size
 
 _DRAWS = 8
@@ -21,14 +21,14 @@ _DRAWS = 8
 _WIDEST = 2.0
 # How many times the teacher's own range a fit may stray, at the median context and at one in ten.
 _MEDIAN_STRAY, _RARE_STRAY = 2.0, 6.0
-_ADVICE = "Check noise_at, the sign of velocity, scale, and the observations' units."
+_ADVICE = "Check noise_at and the sign of velocity, or the scheduler; scale; and the observations' units."
 
 
 def require_plausible_teacher(
-    teacher: FlowTeacher, batch: Batch, extent: Float[np.ndarray, " dim"] | None, max_rows: int | None
+    teacher: Teacher, batch: Batch, extent: Float[np.ndarray, " dim"] | None, max_rows: int | None
 ) -> None:
     """``extent`` is each channel's range in the demonstrations or the environment, if known."""
-    shape, (execute, dim) = (batch_size(batch), _DRAWS, *teacher.noise_shape), teacher.layout.shape
+    shape, dim = (batch_size(batch), _DRAWS, *teacher.noise_shape), teacher.layout.dim
     noise = torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
     condition = teacher.condition(batch)
     x = teacher.sample(batch, noise, condition, max_rows).cpu()
@@ -49,9 +49,10 @@ def require_plausible_teacher(
             f"{sd[moving].max():,.3g} at one observation"
         )
         # One whole step from the noise ends at the mean, whatever that noise was.
-        ends = noise + teacher.field(batch, noise, 0.0, condition).cpu()
-        if _sd(ends[:, :, :execute, moving]) > 0.25:
-            raise ValueError(f"{message}, and its velocity does not lead away from the noise. {_ADVICE}")
+        if teacher.sampler.is_flow:
+            ends = noise + teacher.field(batch, noise, 0.0, condition).cpu()
+            if _sd(ends[:, :, teacher.layout.executed_steps(ends.shape[2]), moving]) > 0.25:
+                raise ValueError(f"{message}, and its velocity does not lead away from the noise. {_ADVICE}")
         if extent is None:
             warnings.warn(
                 f"{message}. If its actions are normalised, that is absurd. {_ADVICE}", stacklevel=4

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gar_gym.distillation.contexts import Split
+from gar_gym.distillation.heads import HEADS, Head
 from gar_gym.distillation.optimization import Schedule
 from gar_gym.readouts.readouts import NETWORKS
 from gar_wrappers.layout import ActionLayout, whole_number
 
 MAX_FULL_COORDINATES = 384
 _FEWEST_HELD_OUT, _MOST_EVALUATION = 30, 300
+# A budget is for samplers of up to so many passes. Dearer ones get as many passes in all.
+_BUDGET_PASSES, _SMALLEST_BUDGET = 20, 12_000
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,9 @@ class Recipe:
         contexts: The most fitting contexts, as far as ``budget`` goes. Held-out contexts come on top.
         samples: Teacher chunks at a context. There are fewer where ``budget`` calls for that.
         budget: The most teacher chunks in all, if there is a limit.
-        probe_time: How far along the flow the one pass is made, rounded to one of the teacher's steps.
+        probe_time: How far from the noise the one pass is made, rounded to one of the teacher's steps.
+        choose_probe: For a teacher that is no flow, let held-out error choose that step instead.
+        control_variate, command_chain: Parts of the residual readouts' fit, which an ablation turns off.
         rounds: How many times the student is rolled out, given an environment.
         loss: For the paper's diagonal readouts, also ``"variance Huber"``, ``"log MSE"`` or ``"log Huber"``.
         schedule: How the network is optimised.
@@ -39,6 +44,9 @@ class Recipe:
     probe_time: float = 0.0
     rounds: int = 3
     loss: str = "original"
+    choose_probe: bool = True
+    control_variate: bool = True
+    command_chain: bool = True
 
     def __post_init__(self) -> None:
         for name, minimum in (("contexts", 1), ("samples", 2), ("rounds", 1)):
@@ -51,9 +59,13 @@ class Recipe:
             )
 
     @property
+    def head(self) -> Head:
+        return HEADS[self.network]
+
+    @property
     def noise_scheme(self) -> str:
         """Antithetic draws come in pairs ``ε, -ε``: the first half of the samples, then the second."""
-        return "independent" if self.network == "paper" else "antithetic"
+        return "antithetic" if self.head.antithetic else "independent"
 
     @property
     def context_limits(self) -> dict[Split, int]:
@@ -71,7 +83,7 @@ class Recipe:
 
     def samples_for(self, counts: dict[Split, int]) -> dict[Split, int]:
         """How many samples the contexts of each split get, given how many contexts there are."""
-        step = 2 if self.noise_scheme == "antithetic" else 1
+        step = 2 if self.head.antithetic else 1
         full = learning = self.samples // step * step
         if self.budget:
             spare = self.budget - full * counts[Split.EVALUATION]
@@ -86,8 +98,7 @@ class Recipe:
     def require_tractable(self, layout: ActionLayout) -> None:
         """Refuse a dense covariance over more coordinates than can be fitted."""
         size = layout.execute * (layout.dim - len(layout.commands))
-        dense = self.covariance == "full" or (self.network, self.covariance) == ("paper", "markov")
-        if dense and size > MAX_FULL_COORDINATES:
+        if self.covariance in self.head.dense and size > MAX_FULL_COORDINATES:
             raise ValueError(
                 f"The {self.name} recipe's {self.covariance} covariance is limited to {MAX_FULL_COORDINATES} "
                 f"executed continuous coordinates, and this layout has {size}. Choose another covariance."
@@ -121,12 +132,15 @@ RECIPES = {
 }
 
 
-def resolve(recipe: str | Recipe, **overrides: Any) -> Recipe:
-    """The named recipe, with each override that is not None."""
+def resolve(recipe: str | Recipe, passes: int = 1, **overrides: Any) -> Recipe:
+    """The recipe, with each override that is not None. A named one's budget shrinks for many ``passes``."""
     if not isinstance(recipe, Recipe):
         if recipe not in RECIPES:
             raise ValueError(f"Unknown recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
         recipe = RECIPES[recipe]
+        if recipe.budget and passes > _BUDGET_PASSES:
+            budget = max(recipe.budget * _BUDGET_PASSES // passes, _SMALLEST_BUDGET)
+            recipe = replace(recipe, budget=budget, contexts=min(recipe.contexts, budget // 3))
     if recipe.budget and (samples := overrides.get("samples")):  # asking for more raises the limit with it
         overrides["budget"] = (
             recipe.budget * max(whole_number("samples", samples), recipe.samples) // recipe.samples

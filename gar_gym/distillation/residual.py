@@ -6,7 +6,7 @@ An antithetic pair ``f(ε), f(-ε)`` has an *even* part, their average, which is
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float, Int
@@ -15,12 +15,14 @@ from torch.nn import functional
 
 from gar_gym.distillation.bank import Shard
 from gar_gym.distillation.optimization import optimize
-from gar_gym.distillation.recipes import Recipe
 from gar_gym.distillation.regression import fit_affine
 from gar_gym.distillation.targets import Targets
 from gar_gym.distributions import Coordinates
-from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts.residual import ResidualNetwork
+from gar_gym.support.randomness import PrivateGenerator
+
+if TYPE_CHECKING:
+    from gar_gym.distillation.recipes import Recipe
 
 SD_WEIGHT = 16.0
 # 0 leaves the principal components as they are, and 1 gives them all the same variance.
@@ -55,7 +57,9 @@ def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[st
     }
 
 
-def luck(odd: Float[Tensor, "pairs d"], draws: Float[Tensor, "pairs noise"]) -> Float[Tensor, "pairs d"]:
+def control_variate(
+    odd: Float[Tensor, "pairs d"], draws: Float[Tensor, "pairs noise"]
+) -> Float[Tensor, "pairs d"]:
     """How much each ``odd²`` overstates its variance, as a fraction of it, by the luck of the draw.
 
     The sampler is close to linear in its noise, ``odd ≈ σ (J ε)``, and ``(J ε)²`` has a known mean. So this
@@ -97,7 +101,7 @@ def _set_units(
     network: ResidualNetwork, coordinates: Coordinates, residual: Tensor, variance: Tensor
 ) -> None:
     def per_coordinate(motion: Tensor, command: float) -> Tensor:
-        return coordinates.spread(motion).where(coordinates.free, command)
+        return coordinates.scatter(motion).where(coordinates.free, command)
 
     sd = variance.mean(0).sqrt()
     # The floor keeps a mean that is already exact from magnifying its own rounding.
@@ -110,7 +114,9 @@ def _set_units(
 class _Loss:
     """The loss of a minibatch of pairs. It sets the network's units, which need the fitted affine part."""
 
-    def __init__(self, network: ResidualNetwork, coordinates: Coordinates, targets: Targets) -> None:
+    def __init__(
+        self, network: ResidualNetwork, coordinates: Coordinates, targets: Targets, recipe: Recipe
+    ) -> None:
         self.network, self.coordinates, self.columns = network, coordinates, targets.columns
         location, variance, pairs = (targets.columns[name] for name in ("location", "variance", "pairs"))
         self.context = torch.repeat_interleave(pairs)  # of each pair
@@ -121,15 +127,18 @@ class _Loss:
         floor = (0.5 * missed - variance.median(0).values.sqrt()).clamp_min(0)
         variance = self.columns["variance"] = variance.maximum(floor.square())
         _set_units(network, coordinates, (location - self.base)[targets.fitting], variance[targets.fitting])
+        if not recipe.command_chain:
+            network.spread_limit[:, [command.index for command in coordinates.layout.commands]] = 0
         self.mean, self.mean_unit = coordinates.motion(location), coordinates.motion(network.location_unit)
         self.sd_unit = coordinates.motion(network.spread_unit)
         # Channels with more spread count for more, as they do in the SD error, but none is ignored.
         self.sd_weight = SD_WEIGHT / (2 * (self.sd_unit * self.sd_unit.mean()).sqrt())
         own_size = (variance / self.sd_unit.square()).mean(1, keepdim=True).sqrt()
-        excess = luck(
+        excess = control_variate(
             self.columns["odd"] / (self.sd_unit * own_size[self.context]), self.columns.pop("draws")
         )
         self.excess = torch.segment_reduce(excess, "mean", lengths=pairs) if coordinates.size else variance
+        self.excess = self.excess * recipe.control_variate
 
     def __call__(self, pairs: Int[Tensor, " pairs"]) -> Tensor:
         network, coordinates, columns = self.network, self.coordinates, self.columns
@@ -170,7 +179,7 @@ def train(
         network.affine, targets.features, residual, targets.fitting, ~coordinates.constant, targets.tuning
     )
     with generator:  # the principal components are found from random directions
-        loss = _Loss(network, coordinates, targets)
+        loss = _Loss(network, coordinates, targets, recipe)
     is_fitting = loss.context < len(targets.fitting)
     fitting, tuning = is_fitting.nonzero()[:, 0], (~is_fitting).nonzero()[:, 0]
     report = optimize(network.mlp, loss, fitting, tuning, recipe.schedule, seed, "Fitting readouts", progress)

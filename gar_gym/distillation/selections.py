@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from gar_gym.datasets import Recordings
+from gar_gym.datasets import Trajectories
 from gar_gym.distillation.contexts import Split, interior_frames, shortest_for
 from gar_wrappers.names import require_known
 
@@ -28,7 +28,7 @@ class Selection:
     held_out: tuple[int, int]
     pool: int | None = None
 
-    def rows(self, recordings: Recordings) -> dict[Split, Int[np.ndarray, " chosen"]]:
+    def rows(self, recordings: Trajectories) -> dict[Split, Int[np.ndarray, " chosen"]]:
         by_task = defaultdict(list)
         for episode, trajectory in enumerate(recordings.trajectories):
             if trajectory.is_original:
@@ -68,12 +68,12 @@ def selected_rows(selection: str | Selection, observations: Any) -> dict[Split, 
     if not isinstance(selection, Selection):
         require_known("selection", selection, SELECTIONS)
         selection = SELECTIONS[selection]
-    if not isinstance(observations, Recordings):
+    if not isinstance(observations, Trajectories):
         raise TypeError("A selection needs each demonstration's task: pass what read_demonstrations returns.")
     return selection.rows(observations)
 
 
-def _interior_rows(recordings: Recordings, episode: int, count: int) -> Int[np.ndarray, " count"]:
+def _interior_rows(recordings: Trajectories, episode: int, count: int) -> Int[np.ndarray, " count"]:
     trajectory = recordings.trajectories[episode]
     if trajectory.length < shortest_for(count):
         raise ValueError(

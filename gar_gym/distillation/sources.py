@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from gar_gym.datasets import Recordings
+from gar_gym.datasets import Trajectories
 from gar_gym.distillation.episodes import EPISODE_KEYS, blocks, recorded_episodes
-from gar_gym.progress import progress_bar
-from gar_gym.teachers import Demonstrations, FlowTeacher
+from gar_gym.support.progress import progress_bar
+from gar_gym.teachers import Demonstrations, Teacher
 from gar_gym.teachers.observations import Batch, batch_size, join
 from gar_wrappers.history import stack_frames
 from gar_wrappers.nests import leaves, map_leaves
@@ -30,7 +30,7 @@ class Source:
     For a teacher with history, the rows are stacked already, or are the consecutive frames of episodes.
     """
 
-    def __init__(self, teacher: FlowTeacher, observations: Any, episodes: Any = None) -> None:
+    def __init__(self, teacher: Teacher, observations: Any, episodes: Any = None) -> None:
         self._teacher, self._observations = teacher, observations
         if (
             isinstance(observations, tuple)
@@ -74,7 +74,7 @@ class Source:
         contexts, frames = hashlib.sha256(rows.astype(np.int64).tobytes()), hashlib.sha256()
         with progress_bar("Checking observations", len(rows), progress) as advance:
             for group in groups_of(rows, CONTEXTS_IN_MEMORY):
-                if isinstance(given, Recordings):  # videos are too slow to decode for this alone
+                if isinstance(given, Trajectories):  # videos are too slow to decode for this alone
                     _hash(contexts, (part for row in group.tolist() for part in given.sketch(row)))
                     stacked = (each for row in group.tolist() for each in self._frames(row))
                     _hash(
@@ -91,7 +91,9 @@ class Source:
         _hash(labels := hashlib.sha256(), [] if self.episodes is None else [self.episodes[rows]])
         found = {"observations": contexts.hexdigest(), "episodes": labels.hexdigest()}
         return found | (
-            {"observations' images and history": frames.hexdigest()} if isinstance(given, Recordings) else {}
+            {"observations' images and history": frames.hexdigest()}
+            if isinstance(given, Trajectories)
+            else {}
         )
 
     def is_random(self, rows: Int[np.ndarray, " rows"]) -> bool:
@@ -102,14 +104,14 @@ class Source:
     def action_extent(self) -> Float[np.ndarray, " dim"] | None:
         """How far each channel ranges in the demonstrations, if the observations come with any."""
         given = self._observations
-        if isinstance(given, Recordings):
+        if isinstance(given, Trajectories):
             few = np.unique(np.linspace(0, len(given.trajectories) - 1, 20).astype(int))
             return np.ptp(np.concatenate([given.actions(episode) for episode in few]), axis=0)
         return np.ptp(given.actions, axis=0) if isinstance(given, Demonstrations) else None
 
     def prefetched(self, groups: Sequence[Int[np.ndarray, " rows"]]) -> Iterator[Batch]:
         """``read`` each group. Recordings are decoded in other threads, while the caller works."""
-        if not isinstance(self._observations, Recordings):  # a user's dataset may belong to one thread
+        if not isinstance(self._observations, Trajectories):  # a user's dataset may belong to one thread
             yield from map(self.read, groups)
             return
         with ThreadPoolExecutor(_READERS) as pool:
@@ -224,11 +226,11 @@ def _hash(hasher: Any, parts: Iterable[Any]) -> None:
         hasher.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part).encode())
 
 
-def _reads(teacher: FlowTeacher, key: str) -> bool:
+def _reads(teacher: Teacher, key: str) -> bool:
     return isinstance(space := teacher.observation_space, Mapping) and key in space.keys()  # noqa: SIM118
 
 
-def _unpacked(teacher: FlowTeacher, arrays: Mapping[str, Any]) -> Any:
+def _unpacked(teacher: Teacher, arrays: Mapping[str, Any]) -> Any:
     """For a teacher that takes one array: that array, from among a file's."""
     if isinstance(teacher.observation_space, Mapping):
         return arrays

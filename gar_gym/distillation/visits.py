@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gar_gym.acting import Policy
 from gar_gym.distillation.sources import Source
-from gar_gym.progress import progress_bar
+from gar_gym.policies.base import Policy
 from gar_gym.rollouts.loop import run_queues, shared_queues
 from gar_gym.rollouts.witness import EPISODES, witness_of
+from gar_gym.support.progress import progress_bar
 from gar_wrappers.nests import map_leaves
-from gar_wrappers.recorder import Episode, MakeEnv, Recording
+from gar_wrappers.recorder import Episode, EpisodeOptions, MakeEnv
 
 # Neighbouring steps are nearly the same context, so simulator time buys more as further episodes.
 STEPS_PER_CONTEXT = 2
@@ -46,7 +46,7 @@ class Visits:
         indices = takewhile(lambda index: index < _MIN_EPISODES or len(self.episodes) < contexts, count())
         with progress_bar("Visiting states", contexts, progress) as advance:
             # Never a benchmark's official starts, on which the student will be judged.
-            recording = Recording(
+            recording = EpisodeOptions(
                 steps=True, official_starts=False, report_crashes=True, traces=True, contents=True
             )
             for episode in run_queues(

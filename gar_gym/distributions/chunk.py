@@ -11,10 +11,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.distributions import Distribution, constraints, register_kl
 
-from gar_gym.arrays import as_numbers
 from gar_gym.distributions.commands import Commands
 from gar_gym.distributions.coordinates import Coordinates
 from gar_gym.distributions.gaussians import Gaussian
+from gar_gym.support.arrays import as_numbers
 
 # A command reads as off or on within this fraction of the gap between the two.
 _COMMAND_TOLERANCE = 0.25
@@ -87,12 +87,12 @@ class ChunkDistribution(Distribution):
     @property
     def variance(self) -> Float[Tensor, "*batch execute dim"]:
         coordinates, probs = self.coordinates, self.commands.probs()
-        motion = self.scale.square() * coordinates.spread(self.gaussian.variance(), constants=False)
+        motion = self.scale.square() * coordinates.scatter(self.gaussian.variance(), constants=False)
         return self._join(motion, (coordinates.on - coordinates.off).square() * probs * (1 - probs))
 
     def motion_covariance(self) -> Float[Tensor, "*batch execute dim execute dim"]:
         """Between the continuous coordinates; zero for commands and constants."""
-        columns = self.scale * self.coordinates.spread(self.gaussian.factor().mT, constants=False)
+        columns = self.scale * self.coordinates.scatter(self.gaussian.factor().mT, constants=False)
         return torch.einsum("...kab,...kcd->...abcd", columns, columns)
 
     def log_prob(self, value: Any) -> Float[Tensor, "..."]:
@@ -113,7 +113,7 @@ class ChunkDistribution(Distribution):
         )
 
     def _decode(self, motion: Tensor) -> Tensor:
-        return torch.addcmul(self.offset, self.scale, self.coordinates.spread(motion))
+        return torch.addcmul(self.offset, self.scale, self.coordinates.scatter(motion))
 
     def _join(self, chunk: Tensor, commands: Tensor) -> Tensor:
         return self.coordinates.with_commands(chunk, commands).expand(self._extended_shape())

@@ -52,7 +52,7 @@ class Coordinates(nn.Module):
         flat = chunk.flatten(-2)
         return flat if self._all_free else flat.index_select(-1, self.free_index)
 
-    def spread(
+    def scatter(
         self, motion: Float[Tensor, "... d"], constants: bool = True
     ) -> Float[Tensor, "... execute dim"]:
         """The inverse of ``motion``. Commands are zero, and so are constants if not ``constants``."""

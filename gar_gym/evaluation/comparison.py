@@ -11,16 +11,16 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from gar_gym import storage
-from gar_gym.acting import Actor, BasePolicy, Policy, require_actor
-from gar_gym.cluster import Cluster, on_own_gpu
 from gar_gym.evaluation.resuming import EvaluationFolder
 from gar_gym.evaluation.retries import HopelessError, with_retries
 from gar_gym.evaluation.scores import Evaluation
-from gar_gym.progress import progress_bar
+from gar_gym.policies.base import Actor, BasePolicy, Policy, require_actor
 from gar_gym.rollouts.loop import identity_of, run_queues
+from gar_gym.support import storage
+from gar_gym.support.cluster import Cluster, on_own_gpu
+from gar_gym.support.progress import progress_bar
 from gar_wrappers.layout import whole_number
-from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start, video_path
+from gar_wrappers.recorder import Episode, EpisodeOptions, MakeEnv, Start, video_path
 from gar_wrappers.stepping import require_factory
 from gar_wrappers.suites import Task
 
@@ -170,13 +170,13 @@ class _Runner:
             for name, each in left.items()
             for n in range(0, len(each), size)
         ]
-        for (name, _), finished in cluster.spread(on_own_gpu(shard, teachers), pieces):
+        for (name, _), finished in cluster.map_unordered(on_own_gpu(shard, teachers), pieces):
             yield from zip(repeat(name), finished)
 
     def _run(self, name: str, starts: Collection[Start]) -> Iterator[Episode]:
         slots = range(max(self.slots.values()) + 1)
         queues = [iter([start for start in starts if self.slots.get(start, 0) == slot]) for slot in slots]
-        recording = Recording(
+        recording = EpisodeOptions(
             report_crashes=True, videos=self.videos.get(name), traces=True, contents=self.is_logged
         )
         options = self.seed, self.parallel, self.deterministic

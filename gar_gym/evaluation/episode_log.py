@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gar_gym import storage
+from gar_gym.support import storage
 from gar_wrappers.recorder import Episode, Start
 from gar_wrappers.traces import Trace
 

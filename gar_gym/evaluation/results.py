@@ -9,12 +9,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from gar_gym import storage
-from gar_gym.acting import Actor, Policy
 from gar_gym.evaluation.episode_log import EPISODES, EpisodeLog
 from gar_gym.evaluation.latency import time_calls
 from gar_gym.evaluation.scores import Evaluation
+from gar_gym.policies.base import Actor, Policy
 from gar_gym.rollouts.loop import identity_of, reset_seed
+from gar_gym.support import storage
 from gar_wrappers.contents import file_digest
 from gar_wrappers.recorder import MakeEnv, Start
 from gar_wrappers.stepping import Seeded

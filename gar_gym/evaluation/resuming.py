@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from gar_gym import storage
-from gar_gym.acting import Actor
 from gar_gym.evaluation.episode_log import EpisodeLog
-from gar_gym.jobs import Job
-from gar_gym.progress import progress_bar
+from gar_gym.policies.base import Actor
 from gar_gym.rollouts.replay import Recorded, Replayer, outcome_difference
 from gar_gym.rollouts.views import View
+from gar_gym.support import storage
+from gar_gym.support.jobs import Job
+from gar_gym.support.progress import progress_bar
 from gar_gym.teachers.format_1 import migrated
 from gar_wrappers.identity import differences
 from gar_wrappers.names import file_name

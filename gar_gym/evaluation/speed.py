@@ -13,41 +13,42 @@ from torch import nn
 
 from gar_gym.evaluation.intervals import percentile_interval
 from gar_gym.evaluation.latency import time_calls
-from gar_gym.policy import GARPolicy, TeacherPolicy
-from gar_gym.teachers import FlowTeacher
+from gar_gym.policies import GARPolicy, TeacherPolicy
+from gar_gym.support.arrays import as_numbers
+from gar_gym.teachers import Teacher
 from gar_gym.teachers.observations import Batch, batch_size, take, to_tensors
-from gar_gym.teachers.vla.base import VLATeacher
 
 SHIPPED, OPTIMISED = "teacher as shipped", "teacher optimised"
 STAGES = "preprocessing", "prefix", "action transformer", "readout"
 _FEWEST_FOR_INTERVALS = 15
 
 
-def as_shipped(teacher: FlowTeacher) -> Callable[[Batch], Any]:
-    """A published model's own inference. For any other, a bare Euler loop, which checks nothing."""
-    device, dtype = teacher.placement()
+def as_shipped(teacher: Teacher) -> Callable[[Batch], Any]:
+    """Its ``reference``, which is a published model's own inference; or else a loop that checks nothing."""
+    (device, dtype), sampler = teacher.placement(), teacher.sampler
 
     @torch.no_grad()
-    def published(batch: Batch) -> list[Any]:
-        assert isinstance(teacher, VLATeacher)
+    def own(batch: Batch) -> list[Any]:
+        assert teacher.reference is not None
         rows = np.arange(batch_size(batch))
         parts = [batch] if teacher.own_takes_batches else [take(batch, row) for row in rows[:, None]]
-        noise = torch.randn(len(rows) // len(parts), *teacher.own_noise_shape, device=device)
-        return [teacher.own_inference(to_tensors(part, device, dtype), noise).cpu() for part in parts]
+        noise = torch.randn(len(rows) // len(parts), *teacher.own_noise_shape, device=device, dtype=dtype)
+        chunks = (teacher.reference(to_tensors(part, device, dtype), noise) for part in parts)
+        return [as_numbers(each, "What reference returned") for each in chunks]
 
     @torch.no_grad()
     def bare(batch: Batch) -> np.ndarray:
-        observations, steps = to_tensors(batch, device, dtype), teacher.num_steps
+        observations, clock = to_tensors(batch, device, dtype), torch.long if sampler.integer_times else dtype
         condition = teacher.encode(observations)
-        x = torch.randn(batch_size(batch), *teacher.noise_shape, device=device, dtype=dtype)
-        for step in range(steps):
-            t = x.new_full((len(x),), 1 - step / steps if teacher.noise_at else step / steps)
-            x = x.add(teacher.velocity(condition, x, t), alpha=(-1 if teacher.noise_at else 1) / steps)
+        noise = torch.randn(batch_size(batch), sampler.draws, *teacher.x_shape, device=device, dtype=dtype)
+        x = sampler.sample(
+            lambda x, t: teacher.network(condition, x, x.new_full((len(x),), t, dtype=clock)), noise
+        )
         x = teacher.decode(x, observations) if teacher.decode else x
-        scale, offset = teacher.units(batch)
-        return (offset + scale * x[:, : teacher.layout.execute, : teacher.layout.dim]).cpu().numpy()
+        (scale, offset), layout = teacher.units(batch), teacher.layout
+        return (offset + scale * x[:, layout.executed_steps(x.shape[1]), : layout.dim]).cpu().numpy()
 
-    return published if isinstance(teacher, VLATeacher) else bare
+    return bare if teacher.reference is None else own
 
 
 def speed_ups(
@@ -99,9 +100,8 @@ def stages(
     """Median milliseconds in each of ``STAGES``, uncompiled, for the shipped teacher and for ``act``.
 
     The prefix starts at the model's first module, and the action transformer at the first of those that only
-    ``velocity`` runs. It ends with the last projection; what follows is the readout, or the teacher's
-    decoding.
-    A model that ships without batching is split for one observation.
+    the network runs. It ends with the last projection; what follows is the readout, or the teacher's
+    decoding. A model that ships without batching is split for one observation.
     """
     teacher, marks = policy.teacher, dict[int, float]()
 
@@ -121,7 +121,7 @@ def stages(
 
         return run
 
-    if isinstance(teacher, VLATeacher) and not teacher.own_takes_batches:  # its stages would interleave
+    if not teacher.own_takes_batches:  # its stages would interleave
         batches = [take(batch, np.arange(1)) for batch in batches]
     condition = []
     prefix = _leaves_run_by(teacher, lambda: condition.append(teacher.condition(batches[0])))
@@ -148,7 +148,7 @@ def stages(
     }
 
 
-def _leaves_run_by(teacher: FlowTeacher, run: Callable[[], Any]) -> list[nn.Module]:
+def _leaves_run_by(teacher: Teacher, run: Callable[[], Any]) -> list[nn.Module]:
     """The model's innermost modules, in the order in which they ran."""
     ran: list[nn.Module] = []
     with ExitStack() as hooks:

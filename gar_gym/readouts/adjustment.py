@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
 from gar_gym.distributions import Commands, Coordinates
-from gar_gym.modules import mlp
+from gar_gym.support.modules import mlp
 
 # How fast each part learns beside the mean. The scale serves d coordinates, and is divided by √d too.
 _SCALE_GAIN, _COMMAND_GAIN = 3.0, 2.0
@@ -25,10 +26,10 @@ class Adjustment(nn.Module):
         widths: How many of the readouts' inputs it reads, and then its hidden layers.
 
     Attributes:
-        reach: The unit in which the network gives ``δ``.
+        exploration_scale: The unit in which the network gives ``δ``.
     """
 
-    reach: Float[Tensor, ""]
+    exploration_scale: Float[Tensor, ""]
     basis: Float[Tensor, "directions d"]
 
     def __init__(self, coordinates: Coordinates, widths: Sequence[int]) -> None:
@@ -37,8 +38,13 @@ class Adjustment(nn.Module):
         self.widths, self._sizes = list(widths), [coordinates.size, 1, layout.execute * len(layout.commands)]
         self.mlp = mlp([*widths, sum(self._sizes)])
         self.register_buffer("basis", _slow_directions(coordinates), persistent=False)
-        self.register_buffer("reach", torch.ones(()))
+        self.register_buffer("exploration_scale", torch.ones(()))
         self.float()  # whatever torch's default type is
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}reach" in state_dict:  # its name in files of format 1
+            state_dict[f"{prefix}exploration_scale"] = state_dict.pop(f"{prefix}reach")
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(
         self, inputs: Float[Tensor, "... inputs"], commands: Commands
@@ -49,7 +55,11 @@ class Adjustment(nn.Module):
         push = _COMMAND_GAIN * push.reshape(commands.eta.shape)
         after_on = None if commands.eta_after_on is commands.eta else commands.eta_after_on + push
         scale = (log_scale * (_SCALE_GAIN / max(self._sizes[0], 1) ** 0.5)).clamp(-5, 2).exp()
-        return self.reach * shift @ self.basis.T @ self.basis, scale, Commands(commands.eta + push, after_on)
+        return (
+            self.exploration_scale * shift @ self.basis.T @ self.basis,
+            scale,
+            Commands(commands.eta + push, after_on),
+        )
 
 
 def _slow_directions(coordinates: Coordinates) -> Float[Tensor, "directions d"]:

@@ -11,13 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from gar_gym import storage
-from gar_gym.arrays import digest
 from gar_gym.distributions import Commands, Coordinates, Gaussian
-from gar_gym.randomness import PrivateGenerator
 from gar_gym.readouts.adjustment import Adjustment
 from gar_gym.readouts.paper import PaperNetwork
 from gar_gym.readouts.residual import ResidualNetwork
+from gar_gym.support import storage
+from gar_gym.support.arrays import digest
+from gar_gym.support.randomness import PrivateGenerator
 from gar_gym.teachers.format_1 import migrated
 from gar_wrappers import ActionLayout
 
@@ -110,7 +110,9 @@ class Readouts(nn.Module):
             features, one_step = features.to(self.feature_mean), one_step.to(self.feature_mean)
         gaussian, commands = self.network(features, one_step, self.coordinates)
         for adjustment in self.adjustments:
-            shift, scale, commands = adjustment(self.network.inputs(features).to(adjustment.reach), commands)
+            shift, scale, commands = adjustment(
+                self.network.inputs(features).to(adjustment.exploration_scale), commands
+            )
             shift, scale = shift.to(features), scale.to(features)
             gaussian = gaussian.affine(scale, (1 - scale) * gaussian.loc + gaussian.color(shift))
         return gaussian, commands

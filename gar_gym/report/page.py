@@ -13,13 +13,13 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from gar_gym import storage
 from gar_gym.report.answers import answers
 from gar_gym.report.closed_loop import closed_loop
 from gar_gym.report.exports import as_csv, as_latex
 from gar_gym.report.figures import FIGURES
 from gar_gym.report.runs import Finding, findings
 from gar_gym.report.tables import ANALYSES, Table, fit_summaries
+from gar_gym.support import storage
 from gar_wrappers.names import file_name
 
 PAGE, FILES = "report.html", "report"

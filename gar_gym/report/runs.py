@@ -10,9 +10,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from gar_gym import storage
 from gar_gym.evaluation.results import read_results
 from gar_gym.report.tables import ANALYSES
+from gar_gym.support import storage
 
 
 def write_analysis(run: Path, name: str, result: Mapping[str, Any]) -> None:

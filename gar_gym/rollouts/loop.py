@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from gar_gym.acting import Actor, require_actor
+from gar_gym.policies.base import Actor, require_actor
 from gar_gym.rollouts import workers
 from gar_gym.rollouts.views import View
 from gar_gym.teachers.observations import take
 from gar_wrappers.layout import whole_number
 from gar_wrappers.nests import leaves
-from gar_wrappers.recorder import Episode, MakeEnv, Recording, Start, member
+from gar_wrappers.recorder import Episode, EpisodeOptions, MakeEnv, Start, member
 from gar_wrappers.stepping import require_factory
 from gar_wrappers.traces import Sketch, Trace, look_alike
 
@@ -52,7 +52,7 @@ def rollout(
     require_factory(make_env)
     identity_of(policy)
     indices = episodes if isinstance(episodes, Iterable) else range(whole_number("episodes", episodes))
-    recording = Recording(steps=record, official_starts=official_starts)
+    recording = EpisodeOptions(steps=record, official_starts=official_starts)
     queues = shared_queues(indices, num_envs)
     yield from run_queues(policy, {None: make_env}, queues, recording, seed, parallel, deterministic)
 
@@ -72,7 +72,7 @@ def run_queues(
     policy: Actor,
     tasks: Mapping[Any, MakeEnv],
     queues: Sequence[Iterator[Start]],
-    recording: Recording,
+    recording: EpisodeOptions,
     seed: int,
     parallel: bool = False,
     deterministic: bool = False,
@@ -122,7 +122,7 @@ class _Run:
         policy: Actor,
         envs: Any,
         firsts: Mapping[int, Start],
-        recording: Recording,
+        recording: EpisodeOptions,
         seed: int,
         deterministic: bool,
         width: int | None,

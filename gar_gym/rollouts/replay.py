@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gar_gym.acting import Actor
+from gar_gym.policies.base import Actor
 from gar_gym.rollouts.loop import decision_seed, reset_seed
 from gar_gym.rollouts.views import View
 from gar_wrappers.contents import describe
 from gar_wrappers.identity import listed
 from gar_wrappers.nests import map_leaves
-from gar_wrappers.recorder import Episode, MakeEnv, Recorder, Recording
+from gar_wrappers.recorder import Episode, EpisodeOptions, MakeEnv, Recorder
 from gar_wrappers.traces import Sketch, look_alike
 
 ATTEMPTS = 3
@@ -90,7 +90,9 @@ class Replayer:
 
     @contextmanager
     def _recorder(self, first: Recorded, contents: bool = False) -> Iterator[Recorder]:
-        recording = Recording(official_starts=self.official_starts, report_crashes=True, contents=contents)
+        recording = EpisodeOptions(
+            official_starts=self.official_starts, report_crashes=True, contents=contents
+        )
         start = first.episode.start
         with closing(Recorder({start.task: self.make_env}, start, recording)) as recorder:
             yield recorder

@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from gar_gym.acting import Actor, BasePolicy, Policy
+from gar_gym.policies.base import Actor, BasePolicy, Policy
 from gar_wrappers import ActionLayout, History, chunk_env
 from gar_wrappers.traces import Sketch, sketch
 

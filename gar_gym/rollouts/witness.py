@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from gar_gym.acting import Actor
+from gar_gym.policies.base import Actor
 from gar_gym.rollouts.loop import run_queues, shared_queues
 from gar_gym.rollouts.replay import Recorded, Replayer, Verdict
 from gar_gym.rollouts.views import View
-from gar_wrappers.recorder import Episode, MakeEnv, Recording
+from gar_wrappers.recorder import Episode, EpisodeOptions, MakeEnv
 from gar_wrappers.traces import Trace
 
 EPISODES = 3
 
 
 def record_witness(policy: Actor, make_env: MakeEnv, seed: int) -> dict[str, Any] | None:
-    recording = Recording(official_starts=False, report_crashes=True, traces=True, contents=True)
+    recording = EpisodeOptions(official_starts=False, report_crashes=True, traces=True, contents=True)
     queues = shared_queues(range(EPISODES), 1)
     return witness_of(list(run_queues(policy, {None: make_env}, queues, recording, seed)), policy, seed)
 

@@ -13,9 +13,9 @@ from stable_baselines3.common.buffers import DictRolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
+from gar_gym.policies.stepwise import with_history
 from gar_gym.sb3.environments import takes_chunks
 from gar_gym.sb3.policies import Inputs, PriorPolicy
-from gar_gym.stepwise import with_history
 from gar_gym.teachers.observations import Batch, join, readers, take
 from gar_wrappers.flat import restored
 from gar_wrappers.history import FrameBuffer

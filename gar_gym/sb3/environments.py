@@ -13,7 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common import env_util
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, unwrap_vec_normalize
 
-from gar_gym.acting import BasePolicy, require_actor
+from gar_gym.policies.base import BasePolicy, require_actor
 from gar_wrappers import ActionLayout, History
 from gar_wrappers.flat import FlatObservations
 from gar_wrappers.nests import flatten

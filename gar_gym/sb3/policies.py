@@ -14,9 +14,9 @@ from stable_baselines3.common import policies
 from torch import Tensor
 
 from gar_gym.distributions import ChunkDistribution
-from gar_gym.modules import Standardizer, mlp
-from gar_gym.policy import GARPolicy
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.sb3.environments import Interface, channel_axis
+from gar_gym.support.modules import Standardizer, mlp
 from gar_gym.teachers.observations import Batch
 from gar_wrappers.nests import flatten
 

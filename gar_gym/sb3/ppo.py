@@ -13,8 +13,8 @@ from stable_baselines3.common.callbacks import BaseCallback, EvalCallback, Progr
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 
-from gar_gym.acting import BasePolicy
-from gar_gym.policy import GARPolicy
+from gar_gym.policies.base import BasePolicy
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.sb3.collection import Collector, DecisionBuffer
 from gar_gym.sb3.critic_replay import CriticReplay
 from gar_gym.sb3.environments import Interface, match, takes_chunks
@@ -180,7 +180,7 @@ class PriorPPO(PPO):
             self._replay = CriticReplay(self.policy, rollout_buffer) if tunes_readouts else None
             self.widening.start(env.num_envs)
         if tunes_readouts:
-            self.widening.adopt(float(self.policy.adjustment.reach))  # after set_parameters
+            self.widening.adopt(float(self.policy.adjustment.exploration_scale))  # after set_parameters
         normalizer = self.get_vec_normalize_env()
 
         def on_step(steps: int, **usual: Any) -> bool:

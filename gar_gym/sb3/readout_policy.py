@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from gar_gym.distributions import ChunkDistribution, Commands, Coordinates, DiagonalGaussian
-from gar_gym.policy import GARPolicy
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.readouts.adjustment import Adjustment
 from gar_gym.sb3.environments import Interface
 from gar_gym.sb3.policies import Inputs, PriorPolicy, floats
@@ -54,7 +54,7 @@ class ReadoutPolicy(PriorPolicy):
     def get_distribution(self, inputs: Inputs) -> ChunkDistribution:
         shift, scale, commands = self.adjustment(inputs["summary"], self._prior_commands(inputs))
         gaussian, unit = (
-            DiagonalGaussian(shift / self.adjustment.reach, scale.expand_as(shift)),
+            DiagonalGaussian(shift / self.adjustment.exploration_scale, scale.expand_as(shift)),
             shift.new_ones(self.interface.layout.shape),
         )
         return ChunkDistribution(gaussian, commands, self.coordinates, unit, 0 * unit, validate_args=False)
@@ -63,7 +63,7 @@ class ReadoutPolicy(PriorPolicy):
         """Of the policy that ``to_gar`` gives, whose noise is not widened."""
         explored = distribution.gaussian
         assert isinstance(explored, DiagonalGaussian)
-        shift = self.adjustment.reach * explored.loc
+        shift = self.adjustment.exploration_scale * explored.loc
         own = DiagonalGaussian(shift, explored.scale)
         motion = own.kl(DiagonalGaussian(torch.zeros_like(shift), torch.ones_like(shift)))
         return motion + distribution.commands.kl(self._prior_commands(inputs))
@@ -71,11 +71,12 @@ class ReadoutPolicy(PriorPolicy):
     def executed(self, actions: Tensor, prior: ChunkDistribution) -> Float[Tensor, "rows execute dim"]:
         whitened = self._chunks(actions).to(prior.scale.device)
         return prior.coordinates.with_commands(
-            prior.from_noise(self.adjustment.reach * whitened), prior.coordinates.commands(whitened)
+            prior.from_noise(self.adjustment.exploration_scale * whitened),
+            prior.coordinates.commands(whitened),
         )
 
     def widen(self, factor: float) -> None:
-        self.adjustment.reach.fill_(factor)
+        self.adjustment.exploration_scale.fill_(factor)
 
     def to_gar(self, seed: int | None = None, copy: bool = True) -> GARPolicy:
         """Without ``copy``, it follows this actor as it learns."""

@@ -14,11 +14,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import Tensor, nn
 from torch.distributions import kl_divergence
 
-from gar_gym.acting import BasePolicy
-from gar_gym.arrays import digest
 from gar_gym.distributions import ChunkDistribution, Coordinates
-from gar_gym.modules import mlp
-from gar_gym.policy import GARPolicy
+from gar_gym.policies.base import BasePolicy
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.readouts import Readouts
 from gar_gym.readouts.correlations import ChainGrid
 from gar_gym.readouts.residual import ResidualNetwork
@@ -31,8 +29,10 @@ from gar_gym.sb3.policies import (
     floats,
     vector_sizes,
 )
-from gar_gym.teachers.encoders import WORD_BUCKETS, word_counts
+from gar_gym.support.arrays import digest
+from gar_gym.support.modules import mlp
 from gar_gym.teachers.observations import Batch, batch_size
+from gar_gym.teachers.small.encoders import WORD_BUCKETS, word_counts
 from gar_wrappers.nests import flatten
 
 _IMITATION_EPOCHS, _IMITATION_BATCH, _MOST_IMITATION_UPDATES = 150, 128, 1500

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gar_gym.acting import BasePolicy
 from gar_gym.distributions import ChunkDistribution
-from gar_gym.policy import GARPolicy
+from gar_gym.policies.base import BasePolicy
+from gar_gym.policies.gar import GARPolicy
 from gar_gym.serving.requests import Request
 from gar_gym.teachers.observations import join
 

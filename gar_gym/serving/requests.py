@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gar_gym.teachers.images import is_picture, resize
+from gar_gym.support.images import is_picture, resize
 from gar_gym.teachers.observations import Batch, ObservationReader, batch_size
 from gar_wrappers import wire
 from gar_wrappers.names import require_known

@@ -17,7 +17,7 @@ from typing import Any
 
 from gymnasium import spaces
 
-from gar_gym.acting import BasePolicy, require_actor
+from gar_gym.policies.base import BasePolicy, require_actor
 from gar_gym.serving.batching import Batcher
 from gar_gym.serving.requests import read_request
 from gar_wrappers import wire
@@ -62,7 +62,8 @@ class PolicyServer:
         self._policy, self._batcher = policy, Batcher(policy, whole_number("max_batch", max_batch))
         space, history = policy.observation_space, policy.history
         about = {
-            "layout": asdict(policy.layout),
+            # A client needs no start, and those of 0.2 know none.
+            "layout": {key: part for key, part in asdict(policy.layout).items() if key != "start"},
             "history": history and asdict(history),
             "keys": list(space) if isinstance(space, spaces.Dict) else None,
             "identity": policy.identity(),

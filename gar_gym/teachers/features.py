@@ -55,8 +55,8 @@ class FeatureTap:
         heard, self._heard = self._heard, ()
         if not heard:
             raise ValueError(
-                f"The projection ({type(self.projection).__name__}) never ran during velocity(). Pass the "
-                "module that velocity() calls last, as module(features) rather than through its weights."
+                f"The projection ({type(self.projection).__name__}) never ran in the network's pass. Pass "
+                "the module that the network calls last, as module(features) rather than through its weights."
             )
         alike = heard if len(heard) == 1 else [each for each in heard if each.shape == heard[-1].shape]
         parts = [part for each in alike for part in self._arrange(each, result.shape[0])]
@@ -86,5 +86,5 @@ class FeatureTap:
                 f"The projection's input has shape {tuple(given.shape)}, which as {self.axes} is not "
                 f"{count} rows of at least {horizon} tokens. Check projection and feature_axes."
             )
-        features = features.narrow(1, -horizon, execute)
+        features = features.narrow(1, self._layout.start - horizon, execute)
         return (features,) if features.shape[0] == count else features.split(count)

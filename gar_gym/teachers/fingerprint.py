@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gar_gym.arrays import digest
+from gar_gym.support.arrays import digest
 from gar_gym.teachers import format_1, probes
-from gar_gym.teachers.flow import FlowTeacher
 from gar_gym.teachers.inspection import arithmetic
 from gar_gym.teachers.observations import take
 from gar_gym.teachers.responses import responses
+from gar_gym.teachers.teacher import Teacher
 from gar_wrappers import identity
 from gar_wrappers.contents import content_hash, reachable, strings_in
 from gar_wrappers.nests import leaves, map_leaves
@@ -32,7 +32,7 @@ _FEWEST_PROBES, _MOST_PROBES, _MOST_TEXTS = 2, 33, 64
 _WEIGHT_BUDGET, _INPUT_BUDGET = 1_400_000_000, 4_000_000
 
 
-def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
+def fingerprint(teacher: Teacher) -> dict[str, Any]:
     """What readouts depend on, as JSON. Its keys are worded for an error message."""
     device, autocasts = arithmetic(teacher)
     with torch.autocast(device, enabled=False) if autocasts else nullcontext():  # that is the caller's
@@ -47,16 +47,15 @@ def fingerprint(teacher: FlowTeacher) -> dict[str, Any]:
         **({"normalisation (statistics)": digest(teacher.statistics)} if teacher.statistics else {}),
         "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
         "feature_axes": teacher.tap.axes,
-        "num_steps": teacher.num_steps,
-        "noise_at": teacher.noise_at,
-        "noise_dim": teacher.noise_shape[1],
+        **teacher.sampler.identity(),
+        "noise_dim": teacher.x_shape[1],
         "history": teacher.history and asdict(teacher.history),
         "layout": {**layout, "commands": list(layout["commands"])},
         **behaviour,
     }
 
 
-def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> dict[str, Any]:
+def require_same_teacher(teacher: Teacher, recorded: Mapping[str, Any]) -> dict[str, Any]:
     """Refuse a teacher that is not the ``recorded`` one. Returns that record, with what format 1 left out."""
     current = fingerprint(teacher)
     if _ACTIONS not in recorded and (moved := format_1.moved_thresholds(recorded["layout"], teacher.layout)):
@@ -74,14 +73,15 @@ def require_same_teacher(teacher: FlowTeacher, recorded: Mapping[str, Any]) -> d
     return {**current, **recorded}
 
 
-def contents(teacher: FlowTeacher) -> tuple[str, str]:
+def contents(teacher: Teacher) -> tuple[str, str]:
     """Its weights and code, which show a change without running it. Not every change moves an action."""
     return _weights(teacher.model), repr(_code(teacher))
 
 
-def probe_count(teacher: FlowTeacher) -> int:
+def probe_count(teacher: Teacher) -> int:
     """How many observations a check of this teacher can afford."""
     weights = sum(parameter.numel() for parameter in teacher.model.parameters())
+    weights *= max(teacher.sampler.passes // 10, 1)
     inputs = sum(math.prod(part.shape or ()) for part in leaves(teacher.reader.space))
     return max(min(_MOST_PROBES, _WEIGHT_BUDGET // max(weights, 1), _INPUT_BUDGET // inputs), _FEWEST_PROBES)
 
@@ -90,7 +90,7 @@ def _weights(model: nn.Module) -> str:
     return digest(value for value in model.state_dict().values() if isinstance(value, Tensor))
 
 
-def _outside_weights(teacher: FlowTeacher) -> dict[str, list[str]]:
+def _outside_weights(teacher: Teacher) -> dict[str, list[str]]:
     """By class and size, since such modules have no names."""
     own, found = set(map(id, teacher.model.state_dict(keep_vars=True).values())), defaultdict(list)
     for module in teacher.inspection.used if teacher.inspection else ():
@@ -100,7 +100,7 @@ def _outside_weights(teacher: FlowTeacher) -> dict[str, list[str]]:
     return {name: sorted(set(digests)) for name, digests in found.items()}
 
 
-def _behaviour(teacher: FlowTeacher) -> dict[str, Any]:
+def _behaviour(teacher: Teacher) -> dict[str, Any]:
     """This shows what the weights cannot: preprocessing, the sampler, and modules outside the model."""
     space, count = teacher.reader.space, probe_count(teacher)
     batch, rows = probes.varied(space, count), None
@@ -124,7 +124,7 @@ def _behaviour(teacher: FlowTeacher) -> dict[str, Any]:
     return {**found, "whether it accepts test inputs": accepts, **code}
 
 
-def _known_instructions(teacher: FlowTeacher, rows: int) -> dict[str, Any]:
+def _known_instructions(teacher: Teacher, rows: int) -> dict[str, Any]:
     """A table of tasks answers only its own strings, so those within the teacher's reach are tried."""
     mild = probes.varied(teacher.reader.space, 2)
     if not any(isinstance(part, list) for part in leaves(mild)):
@@ -149,7 +149,7 @@ def _is_bounded(space: Any) -> bool:
     )
 
 
-def _reachable(teacher: FlowTeacher) -> Iterator[tuple[str, Any]]:
+def _reachable(teacher: Teacher) -> Iterator[tuple[str, Any]]:
     """What its functions can reach. Of a module, that is what its author set, and not torch's own records."""
 
     def is_opaque(each: Any) -> bool:
@@ -171,7 +171,7 @@ def _reachable(teacher: FlowTeacher) -> Iterator[tuple[str, Any]]:
     yield from reachable(settings, is_opaque)
 
 
-def _code(teacher: FlowTeacher) -> dict[str, Any]:
+def _code(teacher: Teacher) -> dict[str, Any]:
     """Its functions and values, by path, so that a cache may fill. Whole numbers may be counters."""
     return {
         path: _weights(each) if isinstance(each, nn.Module) else content_hash(each)

@@ -2,346 +2,65 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from typing import Any
 
-import gymnasium as gym
-import numpy as np
-import torch
-from jaxtyping import Float, Int
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
-from gar_gym.teachers.features import FeatureTap
-from gar_gym.teachers.frozen import Freezer
-from gar_gym.teachers.inspection import Inspection, reachable_modules
-from gar_gym.teachers.observations import Batch, batch_size, readers, take, to_tensors
-from gar_gym.teachers.units import executed_offset, per_coordinate
-from gar_gym.teachers.watch import Watch
-from gar_wrappers.history import History
-from gar_wrappers.layout import ActionLayout, whole_number
-
-# Made-up observations may well overflow, and one that does should not fail its batch.
-ALLOWS_NAN = ContextVar("allows_nan", default=False)
+from gar_gym.teachers.samplers import FlowSampler
+from gar_gym.teachers.teacher import Teacher
 
 
-class FlowTeacher:
-    """A frozen flow policy: ``action = offset + scale * x``, where ``x`` integrates ``velocity`` from noise.
-
-    ``x`` is said to be in *teacher units*, and the action in *environment units*.
+class FlowTeacher(Teacher):
+    """A frozen flow policy, whose ``x`` integrates ``velocity`` from noise.
 
     Args:
-        model: The module that holds the weights. Its weights, mode and hooks are left as they are, and so
-            are those of any other module that the functions use.
-        encode: A batch of observations (a tensor, or a dict of tensors and lists of strings) to the
-            condition: a tensor, or a nest of tensors, with a leading batch axis.
         velocity: ``(condition, x [B, horizon, noise_dim], t [B])`` to a velocity shaped like ``x``.
-        projection: The module whose input is the features, normally the last linear layer.
-        num_steps: Equal Euler steps of the deployed sampler.
-        observation_space: The plain environment's space. It gives keys and shapes; bounds are not enforced.
-        layout: The shape of a chunk, and its commands.
-        scale: A number, ``[dim]`` or ``[horizon, dim]``. Zero makes a coordinate constant.
-        offset: The same, or for delta actions a function from observations to ``[B, dim]`` or
-            ``[B, horizon, dim]``.
-        noise_at: 0 if time runs from noise at t = 0 to the action. 1 if noise is at t = 1 and the
-            velocity points from action to noise.
-        noise_dim: The width of ``x``, where it is padded beyond ``layout.dim``.
-        feature_axes: The order of Batch, Token and Feature axes at ``projection``. By default ``"BFT"``
-            if that starts with a ``Conv1d``, else ``"BTF"``. The last ``horizon`` tokens are the actions'.
-            An input ``[B, F]`` serves every position.
-        history: ``History(frames, stride)``, if ``encode`` takes stacked frames ``[B, frames, ...]``.
-        decode: ``(x, observations)`` to ``[B, horizon, dim]``, for decoding that is not affine. It runs
-            before ``scale`` and ``offset``, and the Gaussian is fitted to its output.
-        dtype: The type of the floats that ``encode`` and ``velocity`` receive; by default the model's.
-        reference: ``(observations, noise [B, horizon, noise_dim])`` to ``[B, horizon, dim]`` in environment
-            units: your own sampler, which ``verify`` compares with this one.
+        num_steps: Equal steps of the deployed sampler.
+        solver: ``"euler"``, ``"midpoint"``, ``"heun"`` or ``"rk4"``.
+        times: The ends of the steps, in place of ``num_steps``. They rise from 0 at the noise to 1 at the
+            action, whatever ``noise_at`` is.
+        noise_at: 0 if the model's time runs from noise at t = 0 to the action. 1 if noise is at t = 1 and
+            the velocity points from action to noise.
+        options: The other arguments of ``Teacher``, which needs ``encode``, ``projection``,
+            ``observation_space`` and ``layout``.
     """
 
-    FUNCTIONS = "encode", "velocity", "offset", "decode"
-    _SETTINGS = "model", "tap", "scale", "num_steps", "noise_at", "layout", "history", "reference"
-    # Tensors outside the model that its preprocessing depends on, and whether it runs under autocast.
-    statistics: Sequence[Tensor] = ()
-    autocasts = False
-    _own_noise_shape: tuple[int, int] | None = None
-    # The name and options that open it again, if it was opened by name.
-    origin: dict[str, Any] | None = None
+    NETWORK = "velocity"
+    sampler: FlowSampler
 
     def __init__(
         self,
         model: nn.Module,
         *,
-        encode: Callable[[Any], Any],
         velocity: Callable[[Any, Tensor, Tensor], Tensor],
-        projection: nn.Module,
-        num_steps: int,
-        observation_space: gym.Space,
-        layout: ActionLayout,
-        scale: Any = 1.0,
-        offset: Any = 0.0,
+        num_steps: int | None = None,
+        solver: str = "euler",
+        times: Sequence[float] | None = None,
         noise_at: int = 0,
-        noise_dim: int | None = None,
-        feature_axes: str | None = None,
-        history: History | tuple[int, int] | None = None,
-        decode: Callable[[Tensor, Any], Tensor] | None = None,
-        dtype: torch.dtype | None = None,
-        reference: Callable[[Any, Tensor], Any] | None = None,
+        **options: Any,
     ) -> None:
-        for name, value, kind in (
-            ("model", model, nn.Module),
-            ("projection", projection, nn.Module),
-            ("layout", layout, ActionLayout),
-        ):
-            if not isinstance(value, kind):
-                raise TypeError(f"{name} must be an instance of {kind.__name__}, got {type(value).__name__}.")
-        for name, function in (
-            ("encode", encode),
-            ("velocity", velocity),
-            ("decode", decode),
-            ("reference", reference),
-        ):
-            if not callable(function) and (function is not None or name in ("encode", "velocity")):
-                raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
-        if noise_at not in (0, 1):
-            raise ValueError(f"noise_at must be 0 or 1, the time at which x is pure noise; got {noise_at!r}.")
-        self.model, self.layout, self.tap = model, layout, FeatureTap(projection, feature_axes, layout)
-        self.encode, self.velocity, self.decode, self.reference = encode, velocity, decode, reference
-        self.num_steps, self.noise_at = whole_number("num_steps", num_steps), noise_at
-        width = layout.dim if noise_dim is None else noise_dim
-        self.noise_shape = (layout.horizon, whole_number("noise_dim", width, 1 if decode else layout.dim))
-        self.history = History(*history) if isinstance(history, tuple | list) else history
-        self.observation_space = observation_space
-        self.frame_reader, self.reader = readers(observation_space, self.history)
-        self.scale = per_coordinate("scale", scale, layout)
-        self.offset = offset if callable(offset) else per_coordinate("offset", offset, layout)
-        self._dtype = dtype
-        self.inspection: Inspection | None = None
-        self.freezer = Freezer(reachable_modules(self))
-        self.unchecked: list[Tensor] = []  # sums that a compiled graph leaves for its caller to check
-        # Parameters first: a buffer of statistics may well be float64 in a float32 model.
-        self._weight_home = next(
-            (
-                (tensors, name)
-                for kind in ("_parameters", "_buffers")
-                for tensors in (getattr(module, kind) for module in model.modules())
-                for name, tensor in tensors.items()
-                if tensor is not None and tensor.is_floating_point()
-            ),
-            None,
+        super().__init__(
+            model, network=velocity, sampler=FlowSampler(num_steps, solver, times, noise_at), **options
         )
 
-    def __deepcopy__(self, memo: dict) -> FlowTeacher:
-        """Copies of a policy share their teacher: its functions cannot follow a copied model."""
-        return self
+    @property
+    def velocity(self) -> Callable[[Any, Tensor, Tensor], Tensor]:
+        return self.network
 
-    def placement(self) -> tuple[torch.device, torch.dtype]:
-        """Where the model is now, and the type of its floats."""
-        if self._weight_home is None:
-            return self.scale.device, self._dtype or torch.float32
-        tensors, name = self._weight_home
-        weight = tensors[name]
-        return weight.device, self._dtype or weight.dtype
+    @velocity.setter
+    def velocity(self, function: Callable[[Any, Tensor, Tensor], Tensor]) -> None:
+        self.network = function
 
     @property
-    def device(self) -> torch.device:
-        """Where the model is now."""
-        return self.placement()[0]
+    def num_steps(self) -> int:
+        """Setting it gives the same solver that many equal steps."""
+        return len(self.sampler.probe_times)
+
+    @num_steps.setter
+    def num_steps(self, count: int) -> None:
+        self.sampler = FlowSampler(count, self.sampler.solver, None, self.noise_at)
 
     @property
-    def is_precise(self) -> bool:
-        """Whether it computes in float32 or better throughout."""
-        sizes = (weight.dtype.itemsize for weight in self.model.parameters() if weight.is_floating_point())
-        is_coarse = self.autocasts or (self.inspection is not None and self.inspection.is_coarse)
-        return not is_coarse and self.placement()[1].itemsize >= 4 and all(size >= 4 for size in sizes)
-
-    @property
-    def own_noise_shape(self) -> tuple[int, int]:
-        """The noise that ``reference`` takes, of which ours is the first steps."""
-        return self._own_noise_shape or self.noise_shape
-
-    @property
-    def usual_rows(self) -> int:
-        """How many chunks one call of ``velocity`` takes, unless the user says otherwise."""
-        return 4096 if self.device.type == "cuda" else 256
-
-    @property
-    def max_draws(self) -> int | None:
-        """The most draws of one context in one call of ``velocity``, if there is a limit."""
-        return None
-
-    def to(self, device: str | torch.device) -> FlowTeacher:
-        """Move the model, and the other modules that it uses, in place as ``nn.Module.to`` does."""
-        for module in self._used_modules():
-            module.to(torch.device(device))
-        self.scale = self.scale.to(device)
-        return self
-
-    def frozen(self) -> AbstractContextManager[None]:
-        """Evaluation mode without gradients, leaving no trace on the model."""
-        return self.freezer.frozen()
-
-    def watch(self, *others: nn.Module) -> Watch:
-        """A cheap way to ask, later, whether it or these other modules may have changed."""
-        return Watch([*self._used_modules(), *others], self, (*self.FUNCTIONS, *self._SETTINGS))
-
-    def _used_modules(self) -> list[nn.Module]:
-        return self.inspection.used if self.inspection else self.freezer.roots
-
-    def probe(
-        self,
-        batch: Batch,
-        noise: Float[Tensor, "horizon noise_dim"],
-        time: float = 0.0,
-        condition: Any = None,
-    ) -> tuple[Float[Tensor, "batch execute features"], Float[Tensor, "batch execute dim"]]:
-        """One pass, ``time`` of the way from noise: features, and one step to the end in teacher units."""
-        device, dtype = self.placement()
-        x = noise.to(device, torch.float32).expand(batch_size(batch), -1, -1)
-        with self.frozen():
-            if condition is None:
-                condition = self.encode(to_tensors(batch, device, dtype))
-            features, end = self.tap.during(lambda: self._advance(condition, x, time, 1 - time, dtype))
-            return features, self.executed(end, batch)
-
-    def condition(self, batch: Batch) -> Any:
-        """Encode a batch, to share between ``probe`` and ``sample``."""
-        device, dtype = self.placement()
-        with self.frozen():
-            return self.encode(to_tensors(batch, device, dtype))
-
-    def sample(
-        self,
-        batch: Batch,
-        noise: Float[Tensor, "batch draws horizon noise_dim"],
-        condition: Any = None,
-        max_rows: int | None = None,
-    ) -> Float[Tensor, "batch draws execute dim"]:
-        """Integrate each noise draw to a chunk in teacher units, at most ``max_rows`` at a time."""
-
-        def integrate(shared: Any, x: Tensor, rows: np.ndarray | None, dtype: torch.dtype) -> Tensor:
-            for step in range(self.num_steps):
-                x = self._advance(shared, x, step / self.num_steps, 1 / self.num_steps, dtype)
-            return self.executed(x, batch, rows)
-
-        return self._in_blocks(integrate, batch, noise, condition, max_rows)
-
-    def field(
-        self,
-        batch: Batch,
-        x: Float[Tensor, "batch draws horizon noise_dim"],
-        time: float,
-        condition: Any = None,
-    ) -> Float[Tensor, "batch draws horizon noise_dim"]:
-        """The velocity towards the action, ``time`` of the way from noise, whichever way the model counts."""
-
-        def query(shared: Any, x: Tensor, _: Any, dtype: torch.dtype) -> Tensor:
-            return self._finite(self._advance(shared, x, time, 1.0, dtype) - x, "velocity")
-
-        return self._in_blocks(query, batch, x, condition, self.usual_rows)
-
-    def _in_blocks(
-        self, compute: Callable[..., Tensor], batch: Batch, x: Tensor, condition: Any, max_rows: int | None
-    ) -> Tensor:
-        """Each call of ``compute`` takes contexts with equally many draws, one context after another."""
-        device, dtype = self.placement()
-        contexts, draws = x.shape[:2]
-        x, max_rows = x.to(device, torch.float32), max_rows or contexts * draws
-        width = math.ceil(draws / math.ceil(draws / min(max_rows, self.max_draws or draws)))
-        bands = []
-        with self.frozen():
-            if condition is None:
-                condition = self.encode(to_tensors(batch, device, dtype))
-            for top in range(0, contexts, max_rows // width):
-                blocks = []
-                for block in x[top : top + max_rows // width].split(width, dim=1):
-                    shared, rows = condition, None
-                    if block.shape[:2] != (contexts, 1):
-                        rows = np.arange(top, top + len(block)).repeat(block.shape[1])
-                        shared = self.select(condition, torch.from_numpy(rows).to(device), contexts)
-                    blocks.append(
-                        compute(shared, block.flatten(0, 1), rows, dtype).unflatten(0, block.shape[:2])
-                    )
-                bands.append(torch.cat(blocks, dim=1))
-        return torch.cat(bands)
-
-    def select(self, condition: Any, rows: Int[Tensor, " rows"], contexts: int) -> Any:
-        """The condition of each row, given its context's index. Override it to share without copying."""
-
-        def pick(tensor: Any) -> Any:
-            if not isinstance(tensor, Tensor):
-                if any(isinstance(part, Tensor) for part in getattr(tensor, "__dict__", {}).values()):
-                    raise TypeError(
-                        f"encode must return tensors, or dicts of them, not {type(tensor).__name__}."
-                    )
-                return tensor
-            if tensor.ndim == 0 or len(tensor) != contexts:
-                raise ValueError(
-                    f"Each tensor that encode returns needs a leading batch axis: got shape "
-                    f"{tuple(tensor.shape)} for {contexts} observations."
-                )
-            return tensor[rows.to(tensor.device)]
-
-        return tree_map(pick, condition)
-
-    def units(
-        self, batch: Batch
-    ) -> tuple[Float[Tensor, "execute dim"], Float[Tensor, "#batch #execute dim"]]:
-        """The ``scale`` and ``offset`` that take this batch's chunks to environment units."""
-        device = self.device
-        if self.scale.device != device:
-            self.scale = self.scale.to(device)
-        if isinstance(self.offset, Tensor):
-            if self.offset.device != device:
-                self.offset = self.offset.to(device)
-            return self.scale, self.offset[None]
-        # Always float32: a position rounded to bfloat16 would move every action.
-        with self.frozen():
-            offset = torch.as_tensor(
-                self.offset(to_tensors(self._for_decoding(batch), device, torch.float32))
-            )
-        offset = executed_offset(offset, batch_size(batch), self.layout)
-        return self.scale, self._finite(offset.detach().to(device, torch.float32), "offset")
-
-    def _advance(self, condition: Any, x: Tensor, elapsed: float, step: float, dtype: torch.dtype) -> Tensor:
-        """One Euler step, accumulated in float32."""
-        time = x.new_full(x.shape[:1], 1 - elapsed if self.noise_at else elapsed, dtype=dtype)
-        given = x.to(dtype, copy=True, memory_format=torch.contiguous_format)  # some models edit it in place
-        velocity = self.velocity(condition, given, time)
-        if not isinstance(velocity, Tensor) or velocity.shape != x.shape:
-            found = tuple(velocity.shape) if isinstance(velocity, Tensor) else type(velocity).__name__
-            raise ValueError(f"velocity must return a tensor shaped like x, {tuple(x.shape)}; got {found}.")
-        return x.add(
-            velocity if velocity.dtype is x.dtype else velocity.float(),
-            alpha=-step if self.noise_at else step,
-        )
-
-    def _for_decoding(self, batch: Batch) -> Batch:
-        """What ``offset`` and ``decode`` read, and so what is copied for them."""
-        return batch
-
-    def executed(self, x: Tensor, batch: Batch, rows: np.ndarray | None = None) -> Tensor:
-        """The executed part of finished ``x``, in teacher units. ``rows`` gives each one's context."""
-        execute, dim = self.layout.shape
-        if self.decode is not None:
-            batch = self._for_decoding(batch)
-            batch = batch if rows is None else take(batch, rows)
-            count, x = len(x), self.decode(x, to_tensors(batch, x.device, torch.float32)).float()
-            if x.ndim != 3 or len(x) != count or x.shape[1] < execute or x.shape[2] < dim:
-                expected = (count, self.layout.horizon, dim)
-                raise ValueError(f"decode returned shape {tuple(x.shape)}; expected {expected}.")
-        x = x.narrow(1, 0, execute) if x.shape[2] == dim else x[:, :execute, :dim]
-        return self._finite(x, "velocity" if self.decode is None else "velocity or decode")
-
-    def _finite(self, tensor: Tensor, source: str) -> Tensor:
-        if torch.compiler.is_dynamo_compiling():
-            self.unchecked.append(tensor.sum())
-        elif not math.isfinite(tensor.sum().item()) and not ALLOWS_NAN.get():
-            raise ValueError(f"The teacher's {source} returned NaN or infinity for finite observations.")
-        return tensor
-
-
-def require_teacher(teacher: Any) -> None:
-    if not isinstance(teacher, FlowTeacher):
-        raise TypeError(f"teacher must be a FlowTeacher, got {type(teacher).__name__}.")
+    def noise_at(self) -> int:
+        return self.sampler.noise_at

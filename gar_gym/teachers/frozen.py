@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from gar_gym.randomness import PrivateGenerator, isolated
+from gar_gym.support.randomness import PrivateGenerator, isolated
 
 type Forwards = Mapping[nn.Module, Callable[..., Any]]
 _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()

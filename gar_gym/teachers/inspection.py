@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from gar_gym.randomness import PrivateGenerator
+from gar_gym.support.randomness import PrivateGenerator
 from gar_gym.teachers.frozen import Freezer
 from gar_gym.teachers.observations import Batch
 from gar_gym.teachers.watch import Watch
 from gar_wrappers.contents import reachable
 
 if TYPE_CHECKING:
-    from gar_gym.teachers.flow import FlowTeacher
+    from gar_gym.teachers.teacher import Teacher
 
 _CASTS = Tensor.to, Tensor.type, Tensor.long, Tensor.int
 
@@ -47,22 +47,22 @@ class Inspection:
         """Another process looks for itself."""
         return type(None), ()
 
-    def holds(self, teacher: FlowTeacher) -> bool:
+    def holds(self, teacher: Teacher) -> bool:
         return self.arithmetic == arithmetic(teacher) and self.watch is not None and self.watch.is_quiet()
 
 
-def arithmetic(teacher: FlowTeacher) -> tuple[str, bool]:
+def arithmetic(teacher: Teacher) -> tuple[str, bool]:
     return teacher.device.type, torch._C._is_any_autocast_enabled()
 
 
-def reachable_modules(teacher: FlowTeacher) -> list[nn.Module]:
+def reachable_modules(teacher: Teacher) -> list[nn.Module]:
     """The model, and every other module that the teacher's functions or attributes can reach."""
     roots = {"teacher": teacher, **{name: getattr(teacher, name) for name in teacher.FUNCTIONS}}
     found = reachable(roots, lambda each: issubclass(type(each), nn.Module | Freezer | Inspection))
     return [teacher.model, *(each for _, each in found if issubclass(type(each), nn.Module))]
 
 
-def inspect(teacher: FlowTeacher, batch: Batch) -> Inspection:
+def inspect(teacher: Teacher, batch: Batch) -> Inspection:
     """Run one pass, unless the last inspection still holds. Refuse a teacher that edits its own buffers."""
     last, freezer = teacher.inspection, teacher.freezer
     if last and last.holds(teacher):
@@ -93,7 +93,7 @@ def inspect(teacher: FlowTeacher, batch: Batch) -> Inspection:
             stack.callback(_restore, buffers)
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(meet))
             with operations:
-                teacher.probe(batch, torch.zeros(teacher.noise_shape, dtype=torch.float32))
+                teacher.probe(batch, torch.zeros(teacher.x_shape, dtype=torch.float32))
                 teacher.units(batch)
         # Beside another thread, a change of state may be that thread's own.
         if threading.active_count() == 1 and not torch.equal(state, torch.get_rng_state()):

@@ -4,35 +4,29 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from functools import partial
-from importlib import import_module
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gar_gym import hub, storage
-from gar_gym.randomness import PrivateGenerator
-from gar_gym.teachers.flow import FlowTeacher
-from gar_gym.teachers.transformer import FlowTransformer
-from gar_gym.teachers.vla.base import Options
-from gar_gym.teachers.vla.checkpoints import remote_code
+from gar_gym.support import hub, storage
+from gar_gym.support.randomness import PrivateGenerator
+from gar_gym.teachers.adapters.adapter import Adapter, Options
+from gar_gym.teachers.adapters.checkpoints import remote_code
+from gar_gym.teachers.fingerprint import fingerprint
+from gar_gym.teachers.small.transformer import FlowTransformer
+from gar_gym.teachers.teacher import Teacher, require_teacher
 from gar_wrappers import Command
 from gar_wrappers.extras import import_extra
+from gar_wrappers.identity import differences
 from gar_wrappers.names import require_known
 
-# By the `type` or `model_type` in config.json: the adapter, and the options that only some adapters have.
-ADAPTERS = {
-    "smolvla": ("smolvla.SmolVLATeacher", {"cameras"}),
-    "pi0": ("pi0.Pi0Teacher", {"cameras"}),
-    "pi05": ("pi0.Pi0Teacher", {"cameras"}),
-    "groot": ("groot.GrootTeacher", {"cameras"}),
-    "gr00t_n1_5": ("groot_n15.GrootN15Teacher", {"embodiment"}),
-    "mibot": ("xiaomi.XiaomiTeacher", {"embodiment", "features"}),
-}
+ENTRY_POINTS = "gar_gym.adapters"
 # What `lerobot-train` leaves.
 _TRAINING_LEVELS = "pretrained_model", "checkpoints/last/pretrained_model"
 
@@ -49,8 +43,8 @@ def load_teacher(
     features: str = "projection",
     revision: str | None = None,
     trust_remote_code: bool = False,
-) -> FlowTeacher:
-    """Open SmolVLA, pi0, pi0.5, GR00T, Xiaomi-Robotics or a saved ``FlowTransformer`` as a teacher.
+) -> Teacher:
+    """Open a checkpoint of any model that has an adapter, or a saved ``FlowTransformer``, as a teacher.
 
     A checkpoint for LIBERO or RoboCasa takes the observations of our environment for it, and gets the
     paper's replanning interval and commands.
@@ -79,29 +73,33 @@ def load_teacher(
     folder = next((folder / each for each in _TRAINING_LEVELS if (folder / each).is_dir()), folder)
     if (folder / "teacher.json").is_file():
         _require_applicable(chosen, "a FlowTransformer")
-        teacher: Any = FlowTransformer.load(folder).teacher()
+        teacher: Teacher = FlowTransformer.load(folder).teacher()
         teacher.origin = origin
         return teacher.to(device or "cpu")
-    kind = _kind(folder)
-    path, own_options = ADAPTERS[kind]
-    _require_applicable(chosen - {"execute", "commands", "image_size", *own_options}, kind)
+    kind, adapter = _adapter(folder)
+    _require_applicable(chosen - set(adapter.options), kind)
     device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    module, _, title = path.partition(".")
-    adapter = getattr(import_module(f"gar_gym.teachers.vla.{module}"), title)
-    import_extra("transformers", "xiaomi" if kind == "mibot" else "lerobot", f"A {kind} checkpoint")
-    # GR00T N1.5's "remote" code is a backbone inside its installed package, never the checkpoint's.
-    guard = nullcontext() if kind == "gr00t_n1_5" else remote_code(trust_remote_code)
+    if adapter.extra:
+        import_extra("transformers", adapter.extra, f"A {kind} checkpoint")
     with (
-        guard,
+        remote_code(trust_remote_code or not adapter.extra),
         redirect_stdout(sys.stderr),
-        PrivateGenerator(0),
-    ):  # a weight that nothing loads is the same each time
-        teacher = adapter(
-            folder.resolve(), replace(options, trust_remote_code=trust_remote_code, device=device)
-        )
-    teacher.origin = origin
-    teacher.reopen = partial(load_teacher, name, trust_remote_code=trust_remote_code, **origin["options"])
+        PrivateGenerator(0),  # a weight that nothing loads is the same each time
+    ):
+        options = replace(options, trust_remote_code=trust_remote_code, device=device)
+        teacher = adapter.load(folder.resolve(), options)
+    require_teacher(teacher)
+    reopen = partial(load_teacher, name, trust_remote_code=trust_remote_code, **origin["options"])
+    teacher.origin, teacher.stand_in = origin, lambda now: (_reopened, (reopen, fingerprint(now)))
     return teacher.to(device)
+
+
+def _reopened(reopen: Callable[[], Teacher], recorded: Mapping[str, Any]) -> Teacher:
+    """Another process opens the checkpoint itself: it may be too large to send."""
+    teacher = reopen()
+    if changed := differences(recorded, fingerprint(teacher)):
+        raise ValueError(f"Opened in another process, the checkpoint differs in {', '.join(changed)}.")
+    return teacher
 
 
 def _require_applicable(options: set[str], kind: str) -> None:
@@ -109,7 +107,7 @@ def _require_applicable(options: set[str], kind: str) -> None:
         raise ValueError(f"These options do not apply to {kind}: {', '.join(sorted(options))}.")
 
 
-def _kind(folder: Path) -> str:
+def _adapter(folder: Path) -> tuple[str, Adapter]:
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"No teacher at {folder}: it holds neither config.json nor teacher.json.")
     with storage.reading(folder / "config.json"):
@@ -124,9 +122,15 @@ def _kind(folder: Path) -> str:
             f"{folder} is in NVIDIA's own format, which does not name its cameras as a dataset does. Pass a "
             "GR00T N1.7 checkpoint that LeRobot saved."
         )
-    if kind not in ADAPTERS:
+    installed = entry_points(group=ENTRY_POINTS)
+    if not (found := {each.value: each for each in installed.select(name=str(kind))}):
         raise ValueError(
-            f"There is no adapter for a model of type {kind!r}; there are for {', '.join(ADAPTERS)}. "
-            "FlowTeacher wraps any other flow policy."
+            f"There is no adapter for a model of type {kind!r}; there are for "
+            f"{', '.join(sorted(installed.names))}. FlowTeacher, DiffusionTeacher or Teacher wraps any other."
         )
-    return kind
+    if len(found) > 1:
+        raise ValueError(f"Several adapters claim the type {kind!r}: {', '.join(found)}. Uninstall one.")
+    value, entry = found.popitem()
+    if not isinstance(adapter := entry.load(), Adapter):
+        raise TypeError(f"The entry point {value} must be an Adapter, got {type(adapter).__name__}.")
+    return str(kind), adapter

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from gar_gym.arrays import as_numbers
-from gar_gym.teachers.images import pixel_range, require_pixel_range
+from gar_gym.support.arrays import as_numbers
+from gar_gym.support.images import pixel_range, require_pixel_range
 from gar_wrappers.history import History
 from gar_wrappers.nests import map_leaves
 

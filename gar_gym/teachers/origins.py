@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from gar_gym import storage
-from gar_gym.functions import load_function, names_function
-from gar_gym.teachers.flow import FlowTeacher
+from gar_gym.support import storage
+from gar_gym.support.functions import load_function, names_function
+from gar_gym.teachers.adapters.checkpoints import RemoteCodeError
 from gar_gym.teachers.loading import load_teacher
-from gar_gym.teachers.vla.checkpoints import RemoteCodeError
+from gar_gym.teachers.teacher import Teacher
 
 BUNDLED = "teacher"  # the folder, within a policy's, of a small teacher that travels with it
 _RECORDED_OPTIONS = {"execute", "commands", "cameras", "image_size", "embodiment", "features", "revision"}
@@ -24,7 +24,7 @@ def is_code(name: str) -> bool:
 
 def open_teacher(
     name: str, options: Mapping[str, Any], device: str | torch.device | None, trust_remote_code: bool
-) -> FlowTeacher:
+) -> Teacher:
     """``name`` is a checkpoint; or ``module:function`` or ``file.py:function``, which is then run."""
     if not is_code(name):
         if "/" not in name and not Path(name).is_dir():
@@ -33,8 +33,8 @@ def open_teacher(
             )
         return load_teacher(name, device=device, trust_remote_code=trust_remote_code, **options)
     teacher = load_function(name)(**options)
-    if not isinstance(teacher, FlowTeacher):
-        raise TypeError(f"{name} must return a FlowTeacher, got {type(teacher).__name__}.")
+    if not isinstance(teacher, Teacher):
+        raise TypeError(f"{name} must return a Teacher, got {type(teacher).__name__}.")
     teacher.origin = {"name": name, "options": dict(options)}
     return teacher.to(device) if device else teacher
 
@@ -45,7 +45,7 @@ def teacher_of(
     device: str | torch.device | None,
     trust_remote_code: bool,
     overrides: Mapping[str, Any] | None = None,
-) -> FlowTeacher:
+) -> Teacher:
     """The teacher that the policy in ``folder`` names. Its files cannot give themselves the user's trust."""
     if (folder / BUNDLED / "teacher.json").is_file():
         return load_teacher(folder / BUNDLED, device=device, **(overrides or {}))

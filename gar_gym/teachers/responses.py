@@ -10,9 +10,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from gar_gym.teachers.flow import ALLOWS_NAN, FlowTeacher
 from gar_gym.teachers.inspection import ChangesItselfError, inspect
 from gar_gym.teachers.observations import Batch, batch_size, take
+from gar_gym.teachers.teacher import ALLOWS_NAN, Teacher
 from gar_wrappers.identity import Row, measurement
 from gar_wrappers.nests import map_leaves
 
@@ -25,7 +25,7 @@ _FEWEST_FOR_NUDGES = 9
 
 
 def responses(
-    teacher: FlowTeacher, batch: Batch, rows: np.ndarray | None = None, same_noise: bool = False
+    teacher: Teacher, batch: Batch, rows: np.ndarray | None = None, same_noise: bool = False
 ) -> dict[str, Any]:
     """A measurement of the sampler's decoded actions, and of one pass, at these rows (by default all).
 
@@ -63,7 +63,7 @@ def is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def _measured(teacher: FlowTeacher, batch: Batch, noise: np.ndarray, nudges: bool) -> list[list[Row | None]]:
+def _measured(teacher: Teacher, batch: Batch, noise: np.ndarray, nudges: bool) -> list[list[Row | None]]:
     inspect(teacher, take(batch, np.arange(1)))
     share, nudge, multiple = _PRECISE if teacher.is_precise else _COARSE
 
@@ -88,10 +88,10 @@ def _measured(teacher: FlowTeacher, batch: Batch, noise: np.ndarray, nudges: boo
     return [[each if math.isfinite(each[1]) else None for each in row] for row in zip(*columns, strict=True)]
 
 
-def _outputs(teacher: FlowTeacher, batch: Batch, noise: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+def _outputs(teacher: Teacher, batch: Batch, noise: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
     """The actions, and the pass; each with the size that its rounding is in proportion to."""
     condition, starts = teacher.condition(batch), torch.from_numpy(noise)
-    fixed = torch.linspace(-1, 1, starts[0].numel(), dtype=torch.float32).view(teacher.noise_shape)
+    fixed = torch.linspace(-1, 1, math.prod(teacher.x_shape), dtype=torch.float32).view(teacher.x_shape)
     passed = _flat(*teacher.probe(batch, fixed, 0.0, condition))
     x, (scale, offset) = teacher.sample(batch, starts[:, None], condition)[:, 0], teacher.units(batch)
     actions = _flat((offset.double() + scale * x.double()) / scale.abs().where(scale != 0, 1.0))

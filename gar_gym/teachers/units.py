@@ -9,14 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from gar_gym.arrays import as_numbers
+from gar_gym.support.arrays import as_numbers
 from gar_wrappers.layout import ActionLayout
 
 
 def per_coordinate(name: str, value: Any, layout: ActionLayout) -> Float[Tensor, "execute dim"]:
     array = as_numbers(value, name).astype(np.float32, order="C")
     if array.ndim == 2 and len(array) == layout.horizon:
-        array = array[: layout.execute]
+        array = array[layout.executed_steps(len(array))]
     execute, dim = layout.shape
     if array.shape not in ((), (1,), (dim,), (1, dim), (execute, 1), layout.shape):
         raise ValueError(
@@ -36,4 +36,4 @@ def executed_offset(offset: Tensor, size: int, layout: ActionLayout) -> Float[Te
             f"offset returned shape {tuple(offset.shape)}; expected {(size, layout.dim)} or "
             f"{(size, layout.horizon, layout.dim)}."
         )
-    return offset[:, None] if offset.ndim == 2 else offset[:, : layout.execute]
+    return offset[:, None] if offset.ndim == 2 else offset[:, layout.executed_steps(offset.shape[1])]

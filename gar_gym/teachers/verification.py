@@ -11,25 +11,28 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from gar_gym.arrays import as_numbers
-from gar_gym.randomness import PrivateGenerator, isolated
-from gar_gym.teachers.flow import FlowTeacher, require_teacher
+from gar_gym.support.arrays import as_numbers
+from gar_gym.support.randomness import GivenNoise, isolated
 from gar_gym.teachers.inspection import ChangesItselfError, inspect
 from gar_gym.teachers.observations import Batch, batch_size, take, to_tensors
 from gar_gym.teachers.probes import INSTRUCTIONS, made_up
+from gar_gym.teachers.teacher import Teacher, require_teacher
 
 # For float32 on a CPU; on a GPU, whose convolutions keep ten bits; and for anything coarser.
 _TOLERANCE, _GPU_TOLERANCE, _COARSE_TOLERANCE = 1e-3, 0.01, 0.04
 _DRAWS = 2
 _RANDOM = (
-    "It answers the same observation and noise differently each time: encode, velocity, offset or decode "
-    "draws random numbers, or keeps state between calls. The starting noise must be its only randomness."
+    "It answers the same observation and noise differently each time: encode, the network, the sampler, "
+    "offset or decode draws random numbers, or keeps state between calls. The noise that it is given must "
+    "be its only randomness."
 )
 _MIXED = (
     "A row depends on the others in its batch. Look for statistics over the batch, for wrong feature_axes, "
     "or for guidance that interleaves its copies of the batch instead of concatenating them."
 )
-_OTHER_SAMPLER = "Check num_steps, noise_at, scale and offset, and that it is sampled with equal Euler steps."
+_OTHER_SAMPLER = (
+    "Check num_steps, scale, offset and the layout's start; and solver, times and noise_at, or the scheduler."
+)
 _OTHER_UNITS = "They agree before scale and offset: reference must return the environment's units."
 type Actions = Float[Tensor, "contexts execute dim"]
 
@@ -56,7 +59,7 @@ class Check:
         return self.error <= self.tolerance and self.flips <= 0.05 + 2.5 * self.tolerance
 
 
-def verify(teacher: FlowTeacher, observations: Any = None, seed: int = 0) -> list[Check]:
+def verify(teacher: Teacher, observations: Any = None, seed: int = 0) -> list[Check]:
     """Compare a batch of contexts and draws, from the same noise, with each context on its own.
 
     A teacher with a ``reference``, as a published model has, is also compared with that, decoded.
@@ -71,13 +74,14 @@ def verify(teacher: FlowTeacher, observations: Any = None, seed: int = 0) -> lis
     batch, _ = teacher.reader.read(observations)
     alone = [take(batch, row) for row in np.arange(batch_size(batch))[:, None]]
     inspection = inspect(teacher, alone[0])
-    noise = torch.from_numpy(rng.standard_normal((len(alone), _DRAWS, *teacher.own_noise_shape), np.float32))
-    ours = noise[:, :, : teacher.layout.horizon]
+    shape = len(alone), _DRAWS, teacher.sampler.draws, *teacher.own_noise_shape
+    noise = torch.from_numpy(rng.standard_normal(shape, np.float32))
+    ours = noise[..., : teacher.layout.horizon, :]
 
     def run(contexts: Batch, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         condition, (scale, offset) = teacher.condition(contexts), teacher.units(contexts)
         x = teacher.sample(contexts, noise, condition)[:, -1]
-        return x, offset + scale * x, teacher.probe(contexts, ours[0, 0], 0.0, condition)[0]
+        return x, offset + scale * x, teacher.probe(contexts, ours[0, 0, 0], 0.0, condition)[0]
 
     def against(name: str, actions: Tensor, other_features: Tensor) -> Check:
         check = _compare(name, teacher, batch, together, decoded, actions)
@@ -110,7 +114,7 @@ def require_passed(checks: list[Check]) -> None:
             )
 
 
-def require_verified(teacher: FlowTeacher, batch: Batch = None) -> bool:
+def require_verified(teacher: Teacher, batch: Batch = None) -> bool:
     """Refuse a teacher that fails ``verify``, unless it has passed since it last changed.
 
     Returns False if there is no ``batch``, and the model rejects made-up observations.
@@ -131,24 +135,26 @@ def _explained(check: Check, cause: Callable[[], str]) -> Check:
     return check if check.passed else replace(check, cause=cause())
 
 
-def _reference(teacher: FlowTeacher, context: Batch, noise: Tensor) -> Actions:
+def _reference(teacher: Teacher, context: Batch, noise: Tensor) -> Actions:
     assert teacher.reference is not None
     (device, dtype), (execute, dim) = teacher.placement(), teacher.layout.shape
-    with teacher.frozen(), isolated(PrivateGenerator()):
-        result = teacher.reference(to_tensors(context, device, dtype), noise.to(device, dtype, copy=True))
+    first, *later = noise.to(device, dtype, copy=True).unbind(1)
+    with teacher.frozen(), isolated(GivenNoise(later)):
+        result = teacher.reference(to_tensors(context, device, dtype), first)
     chunks = as_numbers(result, "What reference returned")
     if chunks.ndim != 3 or len(chunks) != 1 or chunks.shape[1] < execute or chunks.shape[2] < dim:
         expected = 1, teacher.layout.horizon, dim
         raise ValueError(f"reference returned shape {chunks.shape} for one observation; expected {expected}.")
-    return torch.tensor(chunks[:, :execute, :dim], dtype=torch.float32, device=device)
+    executed = chunks[:, teacher.layout.executed_steps(chunks.shape[1]), :dim]
+    return torch.tensor(executed, dtype=torch.float32, device=device)
 
 
 def _compare(
-    name: str, teacher: FlowTeacher, batch: Batch, samples: Actions, decoded: Actions, actions: Actions
+    name: str, teacher: Teacher, batch: Batch, samples: Actions, decoded: Actions, actions: Actions
 ) -> Check:
     """``samples`` are in teacher units. ``decoded`` and the other's ``actions`` are in the environment's."""
     # Decoding may stretch and shift, so it is asked where x = 0 lies, and how far a unit of x goes.
-    zero = samples.new_zeros(len(samples), *teacher.noise_shape)
+    zero = samples.new_zeros(len(samples), *teacher.x_shape)
     with teacher.frozen():
         centre, further = (teacher.executed(zero + x, batch) for x in (0.0, 0.5))
     size = teacher.scale.abs() * ((further - centre).abs().amax((0, 1)) + (samples - centre).abs())

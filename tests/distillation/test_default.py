@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from gar_gym import ActionLayout, Bank, Command, GARPolicy, History, TeacherPolicy, collect, distill, fit
 from gar_gym.distillation import RECIPES
 from gar_gym.distillation.contexts import Split
-from gar_gym.distillation.residual import luck
+from gar_gym.distillation.residual import control_variate
 from gar_gym.rollouts import rollout
 from tests.models import QUICK, SPACE, Drift, GaussianFlow, analytic_teacher, contexts
 
@@ -61,15 +61,15 @@ def test_the_summary_names_the_contexts_where_the_mean_is_unsafe():
     assert (flagged[:, 0] > 0).all() and len(flagged) > 0.25 * held_out["contexts"]
 
 
-def test_luck_has_zero_mean_and_explains_most_of_the_noise():
+def test_the_control_variate_has_zero_mean_and_explains_most_of_the_noise():
     torch.manual_seed(0)
     draws = torch.randn(20_000, 6)
     odd = draws @ torch.linalg.qr(torch.randn(6, 3)).Q + 0.1 * torch.randn(20_000, 3)
-    assert luck(odd, draws).mean(0).abs().max() < 0.03
-    assert ((odd.square() - luck(odd, draws)).var(0) < 0.05 * odd.square().var(0)).all()
+    assert control_variate(odd, draws).mean(0).abs().max() < 0.03
+    assert ((odd.square() - control_variate(odd, draws)).var(0) < 0.05 * odd.square().var(0)).all()
     few, unrelated = torch.randn(60, 200), torch.randn(60, 3)
     assert (
-        luck(unrelated, few).square().mean() < 0.05
+        control_variate(unrelated, few).square().mean() < 0.05
     )  # more noise coordinates than pairs: nothing is memorised
 
 

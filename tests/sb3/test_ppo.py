@@ -194,7 +194,7 @@ def test_exploration_widens_and_the_tuned_policy_does_not(markov_policy, tmp_pat
     loaded = PriorPPO.load(tmp_path / "model", prior=markov_policy)
     assert model.widening.factor == loaded.widening.factor == 4 and model.prior_kl == 0
     (fresh := model_of("ReadoutPolicy", markov_policy)).set_parameters(str(tmp_path / "model"))
-    assert fresh.learn(1).policy.adjustment.reach == 4
+    assert fresh.learn(1).policy.adjustment.exploration_scale == 4
     inputs, prior = loaded.policy.observe(contexts(1).repeat(2000, 0))
     explored = loaded.policy.executed(loaded.policy(inputs)[0], prior)
     torch.testing.assert_close(explored.std(0), 4 * prior.stddev[0], rtol=0.1, atol=0)

@@ -29,7 +29,7 @@ def files(folder):
 
 
 def test_a_local_cluster_listens_on_loopback_alone(cluster):
-    assert sorted(cluster.spread(abs, [-1, -2])) == [(-2, 2), (-1, 1)]
+    assert sorted(cluster.map_unordered(abs, [-1, -2])) == [(-2, 2), (-1, 1)]
     sockets = [
         each for child in psutil.Process().children(recursive=True) for each in child.net_connections()
     ]
@@ -58,9 +58,9 @@ def test_an_evaluation_is_the_same_though_a_worker_is_killed(cluster, markov_pol
 
 def test_errors_come_back_as_they_are_and_endless_deaths_end(cluster):
     with pytest.raises(ValueError, match="invalid literal"):
-        list(cluster.spread(int, ["x"]))
+        list(cluster.map_unordered(int, ["x"]))
     with pytest.raises(ChildProcessError, match="keep dying"):
-        list(cluster.spread(os._exit, [1]))
+        list(cluster.map_unordered(os._exit, [1]))
 
 
 def test_the_commands(cluster, tmp_path):

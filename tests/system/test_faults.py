@@ -14,11 +14,12 @@ import psutil
 import pytest
 import torch
 
-from gar_gym import ActionLayout, Bank, GARPolicy, collect, distill, storage
+from gar_gym import ActionLayout, Bank, GARPolicy, collect, distill
 from gar_gym.cli import main
 from gar_gym.sb3 import PriorPPO
 from gar_gym.serving import PolicyServer
-from gar_gym.teachers.transformer import FlowTransformer, TransformerConfig
+from gar_gym.support import storage
+from gar_gym.teachers.small.transformer import FlowTransformer, TransformerConfig
 from gar_wrappers import RemotePolicy
 from tests.models import QUICK, analytic_teacher, contexts
 

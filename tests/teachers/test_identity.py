@@ -109,17 +109,14 @@ def test_a_real_teacher_is_itself_under_other_arithmetic(name):
     assert changes(single, double) == ["weights"]
 
 
-class Midpoint(FlowTeacher):
-    def _advance(self, condition, x, elapsed, step, dtype):
-        if step == 1 - elapsed and not elapsed:
-            return super()._advance(condition, x, elapsed, step, dtype)
-        half = super()._advance(condition, x, elapsed, step / 2, dtype)
-        return x + super()._advance(condition, half, elapsed + step / 2, step, dtype) - half
+class Shrunk(FlowTeacher):
+    def sample(self, batch, noise, *options):
+        return super().sample(batch, 0.9 * noise, *options)
 
 
 def test_a_subclass_with_another_sampler_is_another_teacher(markov_policy):
     other = analytic_teacher()
-    other.__class__ = Midpoint
+    other.__class__ = Shrunk
     with pytest.raises(ValueError, match="another teacher.*its actions on test inputs"):
         GARPolicy(other, markov_policy.readouts)
 

@@ -49,21 +49,35 @@ class Command:
 
 @dataclass(frozen=True, init=False)
 class ActionLayout:
-    """The teacher plans ``horizon`` actions of ``dim`` channels; the first ``execute`` (default: all) run."""
+    """The teacher plans ``horizon`` actions of ``dim`` channels, and ``execute`` of them run from ``start``.
+
+    By default all of them from there on run.
+    """
 
     horizon: int
     dim: int
     execute: int
     commands: tuple[Command, ...]
+    start: int = 0
 
     def __init__(
-        self, horizon: int, dim: int, execute: int | None = None, commands: Sequence[Command] = ()
+        self,
+        horizon: int,
+        dim: int,
+        execute: int | None = None,
+        commands: Sequence[Command] = (),
+        start: int = 0,
     ) -> None:
         object.__setattr__(self, "horizon", whole_number("horizon", horizon))
         object.__setattr__(self, "dim", whole_number("dim", dim))
-        object.__setattr__(self, "execute", whole_number("execute", horizon if execute is None else execute))
-        if self.execute > self.horizon:
-            raise ValueError(f"execute={execute} exceeds horizon={horizon}, the number of actions planned.")
+        object.__setattr__(self, "start", whole_number("start", start, minimum=0))
+        execute = max(horizon - start, 1) if execute is None else execute
+        object.__setattr__(self, "execute", whole_number("execute", execute))
+        if start + execute > horizon:
+            raise ValueError(
+                f"{f'start={start} plus ' if start else ''}execute={execute} exceeds horizon={horizon}, "
+                "the number of actions planned."
+            )
         if not isinstance(commands, Sequence) or not all(isinstance(each, Command) for each in commands):
             raise TypeError(f"commands must be a list such as [Command(index=6)], got {commands!r}.")
         object.__setattr__(self, "commands", tuple(sorted(commands, key=lambda command: command.index)))
@@ -75,6 +89,11 @@ class ActionLayout:
     def shape(self) -> tuple[int, int]:
         """``(execute, dim)``: the shape of the chunk that a policy returns."""
         return self.execute, self.dim
+
+    def executed_steps(self, length: int) -> slice:
+        """Of so many steps: the whole horizon, or any other number that begin with the executed ones."""
+        first = self.start if length == self.horizon else 0
+        return slice(first, first + self.execute)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> ActionLayout:

@@ -81,7 +81,7 @@ class Episode:
 
 
 @dataclass(frozen=True)
-class Recording:
+class EpisodeOptions:
     """How episodes are run and what is kept of them.
 
     Attributes:
@@ -112,7 +112,7 @@ class Recorder(gym.Wrapper):
         fault: Set it, to end the episode as a crash with this cause.
     """
 
-    def __init__(self, tasks: Mapping[Any, MakeEnv], start: Start, recording: Recording) -> None:
+    def __init__(self, tasks: Mapping[Any, MakeEnv], start: Start, recording: EpisodeOptions) -> None:
         self._tasks, self._recording, self.start = tasks, recording, start
         self.contents: dict[str, str] | None = None
         self.fault: str | None = None
@@ -236,7 +236,10 @@ def video_path(folder: Path, start: Start) -> Path:
 
 
 def member(
-    tasks: Mapping[Any, MakeEnv], start: Start, recording: Recording, wrapper: Callable[[gym.Env], gym.Env]
+    tasks: Mapping[Any, MakeEnv],
+    start: Start,
+    recording: EpisodeOptions,
+    wrapper: Callable[[gym.Env], gym.Env],
 ) -> gym.Env:
     """One environment of a rollout. Worker processes call it, and so need no torch."""
     return wrapper(Recorder(tasks, start, recording))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import av
 
-from benchmarks.libero_experts import EXPERTS
-from benchmarks.libero_teacher import STATE_ONLY
+from benchmarks.experts.libero import EXPERTS
 from benchmarks.tasks import TEACHERS
+from benchmarks.training.libero_teacher import STATE_ONLY
 from gar_gym import TeacherPolicy
 from gar_gym.cli import main
 from gar_gym.evaluation import suite

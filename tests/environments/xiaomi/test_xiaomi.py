@@ -41,7 +41,7 @@ def save_tiny(folder, robot):
     ("robot", "usual", "width"), [("libero_all", libero.LAYOUT, 8), ("robocasa365", robocasa.LAYOUT, 32)]
 )
 def test_it_acts_as_the_port_does_and_distils(robot, usual, width, tmp_path, monkeypatch):
-    monkeypatch.setattr("gar_gym.teachers.vla.xiaomi.DTYPE", torch.float32)  # for a sharper comparison
+    monkeypatch.setattr("gar_gym.teachers.adapters.xiaomi.DTYPE", torch.float32)  # for a sharper comparison
     folder = save_tiny(tmp_path / "model", robot)
     teacher, wide = load(folder), load(folder, features="head")
     require_faithful(teacher)

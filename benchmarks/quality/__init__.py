@@ -1,0 +1,1 @@
+"""Success, and fidelity to the teacher."""

@@ -1,0 +1,1 @@
+"""How the reference teachers were made."""

@@ -1,0 +1,38 @@
+"""What differs between the kinds of readouts, from how their contexts are drawn to how they are trained."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gar_gym.distillation import paper, residual
+
+
+@dataclass(frozen=True)
+class Head:
+    """Its network has the same name in ``readouts.NETWORKS``.
+
+    Attributes:
+        summarize: What it keeps of a shard's samples.
+        train: Fits the network to that.
+        antithetic: Whether it takes any number of pairs ``ε, -ε``, or so many independent samples.
+        margins: Whether contexts keep away from the ends of their episodes.
+        dense: The covariances that it fits as whole matrices.
+        other_losses: For a covariance, the losses beside the original one.
+    """
+
+    summarize: Callable[..., dict[str, Tensor]]
+    train: Callable[..., dict[str, Any]]
+    antithetic: bool = True
+    margins: bool = False
+    dense: Collection[str] = ("full",)
+    other_losses: Mapping[str, Collection[str]] = field(default_factory=dict)
+
+
+HEADS = {
+    "residual": Head(residual.summarize, residual.train),
+    "paper": Head(paper.summarize, paper.train, False, True, ("full", "markov"), {"diagonal": paper.LOSSES}),
+}

@@ -1,0 +1,1 @@
+"""What every layer uses, and none of it particular to GAR."""

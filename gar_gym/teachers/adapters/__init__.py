@@ -1,0 +1,1 @@
+"""Published models as teachers. Each adapter imports its model's library on use."""

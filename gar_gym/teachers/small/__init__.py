@@ -1,0 +1,1 @@
+"""A small flow transformer that anyone with demonstrations can train."""

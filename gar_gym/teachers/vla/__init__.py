@@ -1,1 +1,0 @@
-"""Published vision-language-action models as teachers. Each adapter imports its model's library on use."""
