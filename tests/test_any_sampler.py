@@ -58,7 +58,7 @@ def test_analyses_run_or_say_that_they_mean_nothing(gar):
     else:
         for use in (
             partial(analysis.flow_identities, **few),
-            partial(analysis.field_covariance, observation=0),
+            partial(analysis.field_covariance, observation=contexts(1)[0]),
         ):
             with pytest.raises(ValueError, match="mean nothing for this teacher"):
                 use(teacher)

@@ -73,7 +73,7 @@ def test_collect_fit_evaluate_info(tmp_path, capsys):
         (["--teacher", "absent.py:load"], "No file absent.py"),
         (["--teacher", "absent:load"], "No module named 'absent'"),
         (["--teacher", "tests.models:load"], "no function 'load'"),
-        (["--teacher", "tests.models:some_contexts"], "must return a FlowTeacher"),
+        (["--teacher", "tests.models:some_contexts"], "must return a Teacher"),
         (["--teacher", "models"], "neither module:function"),
         (["--env", "gar/Plane-v0"], "Planar"),
         (["--env-kwargs", "task=Lift"], "JSON object"),

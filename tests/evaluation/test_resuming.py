@@ -300,9 +300,9 @@ def test_a_benchmark_is_not_resumed_after_its_code_or_inputs_change(tmp_path, mo
     assert runs.claim(tmp_path, device="cpu") == runs.claim(tmp_path, device="cpu")
     with pytest.raises(ValueError, match="device .was cpu, now cuda"):
         runs.claim(tmp_path, device="cuda")
-    edited = {**runs.code(), "gar_gym/policy.py": "0" * 64}
+    edited = {**runs.code(), "gar_gym/policies/gar.py": "0" * 64}
     monkeypatch.setattr(runs, "code", lambda: edited)
-    with pytest.raises(ValueError, match="code .gar_gym/policy.py"):
+    with pytest.raises(ValueError, match="code .gar_gym/policies/gar.py"):
         runs.claim(tmp_path, device="cpu")
 
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 # What the README's example takes the reader to have.
@@ -27,8 +29,9 @@ def test_the_robosuite_example_lifts_the_cube():
     assert output("robosuite_rollout.py").count("success=True") >= 4
 
 
-def test_the_own_teacher_example_keeps_its_success():
-    rates = [float(line.split()[-1]) for line in output("own_teacher.py").splitlines()]
+@pytest.mark.parametrize("name", ["own_teacher.py", "own_sampler.py", "diffusion_teacher.py"])
+def test_the_examples_of_your_own_teacher_keep_its_success(name):
+    rates = [float(line.split()[-1]) for line in output(name).splitlines()]
     assert len(rates) == 2 and min(rates) > 0.9
 
 

@@ -30,7 +30,7 @@ def require_faithful(teacher, tolerance=1e-4):
     torch.testing.assert_close(teacher.sample(batch, noise, max_rows=3), samples, atol=30 * tolerance, rtol=0)
     for key, part in batch.items():
         assert (teacher.sample({**batch, key: part[::-1].copy()}, noise) - samples).abs().max() > 2e-4, key
-    features, _ = teacher.probe(batch, torch.zeros(teacher.noise_shape))
+    features, _ = teacher.probe(batch, torch.zeros(teacher.x_shape))
     assert features.shape[:2] == (2, teacher.layout.execute)
 
 

@@ -125,9 +125,13 @@ def save_tiny(folder, kind, robot=LIBERO, stats=None, renames=None, **options):
         config = make_policy_config(
             kind, image_resolution=(28, 28), chunk_size=20, n_action_steps=20, **options
         )
-    policy = get_policy_class(kind)(config)
+    stats = statistics(robot["state"], robot["action"]) if stats is None else stats
+    return save_random(folder, config, stats, renames)
+
+
+def save_random(folder, config, stats, renames=None):
+    policy = get_policy_class(config.type)(config)
     with torch.no_grad():  # initial weights are so small that every input would give nearly the same actions
         for weight in policy.parameters():
             weight.add_(torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1) / 2)
-    stats = statistics(robot["state"], robot["action"]) if stats is None else stats
     return save_checkpoint(folder, policy, stats, renames)
