@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         | Info,
         args=argv,
         prog="gar",
-        description="Distil a flow policy into a one-pass Gaussian policy, and evaluate it.",
+        description="Distil a flow or diffusion policy into a one-pass Gaussian policy, and evaluate it.",
     )
     from gar_gym.cli import commands, tables  # after parsing, so that --help does not wait for torch
 

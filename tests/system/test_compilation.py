@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 
 from gar_gym import TeacherPolicy, distill
 from gar_wrappers.simulator import instruction_space
+from tests.diffusing import diffusion_teacher, restarting_teacher
 from tests.models import BRIEF, DEVICES, GRIPPER_LAYOUT, QUICK, SPACE, analytic_teacher, contexts
 
 
@@ -71,3 +72,21 @@ def test_the_teacher_compiles_too_even_in_another_process():
     compiled, before = pickle.loads(pickle.dumps(eager.compile())), graphs()
     np.testing.assert_allclose(compiled.act(contexts(3), seed=0), eager.act(contexts(3), seed=0), atol=1e-5)
     assert graphs() == before + 1
+
+
+@DEVICES
+@pytest.mark.parametrize("make", [diffusion_teacher, restarting_teacher])
+def test_any_sampler_compiles(make, device, monkeypatch):
+    if device == "cpu":  # tracing is what differs by sampler
+        monkeypatch.setattr(
+            torch, "compile", lambda call, compile=torch.compile, **_: compile(call, backend="aot_eager")
+        )
+    teacher = uncounted(make()).to(device)
+    gar = distill(teacher, contexts(60), recipe=BRIEF, progress=False)
+    for eager in (gar, TeacherPolicy(teacher)):
+        compiled, before = eager.compile(), graphs()
+        for seed in range(3):
+            np.testing.assert_allclose(
+                *(each.act(contexts(2), seed=seed) for each in (compiled, eager)), atol=1e-4
+            )
+        assert graphs() == before + 1
