@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from gar_gym import Bank, GARPolicy, TeacherPolicy, analysis, collect, distill
+from gar_gym import Bank, GARPolicy, TeacherPolicy, analysis, collect, distill, fit
 from gar_gym.cli import main
 from gar_gym.distillation import RECIPES, forecast
 from gar_gym.distillation.recipes import resolve
@@ -94,13 +94,17 @@ def test_held_out_error_chooses_the_step_and_a_resumed_bank_keeps_it(tmp_path):
 
     teacher.network = denoise
     gather = partial(collect, teacher, contexts(400), tmp_path, recipe=BRIEF, progress=False)
-    assert (bank := gather()).probe_time >= 0.6 and bank.teacher_samples > 4 * 400
+    bank = gather()
+    assert bank.probe_time >= 0.6 and bank.teacher_samples > 4 * 400
     whole = {path: path.read_bytes() for path in tmp_path.iterdir()}
     next(tmp_path.glob("tuning-*")).unlink()
     gather()
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == whole
     with pytest.raises(ValueError, match="probe_"):
-        gather(recipe=replace(BRIEF, choose_probe=False))
+        gather(probe_time=0.1)
+    other = collect(teacher, contexts(40), tmp_path / "other", recipe=BRIEF, probe_time=0.1, progress=False)
+    with pytest.raises(ValueError, match=f"and 0.1. Collect again with probe_time={bank.probe_time}"):
+        fit([bank, other])
 
 
 def test_every_round_reads_the_same_step(tmp_path):
@@ -114,3 +118,5 @@ def test_a_dear_sampler_gets_as_many_passes_in_all_and_a_forecast(tmp_path, caps
     monkeypatch.setattr(forecast, "LONG_SECONDS", 0)
     collect(diffusion_teacher(), contexts(50), tmp_path, recipe=BRIEF)
     assert capsys.readouterr().err.count("200 samples of 20 passes each should take about 1 min") == 1
+    distill(diffusion_teacher(), env=Drift, recipe=BRIEF, contexts=30)
+    assert capsys.readouterr().err.startswith("192,000 samples of 20 passes")

@@ -23,18 +23,19 @@ from benchmarks.runs import claim
 from benchmarks.tasks import TASKS, TEACHERS
 from gar_gym import GARPolicy, OneStepPolicy, Teacher, TeacherPolicy, distill, load_teacher
 from gar_gym.cli.tables import table
-from gar_gym.evaluation import compare
+from gar_gym.evaluation import evaluate
 from gar_gym.evaluation.speed import SHIPPED, speed_ups
 from gar_gym.support import storage
 from gar_gym.teachers.fingerprint import contents
 
-# Each one's environment, and its score.
+# Each one's environment, its score, and the episodes of the teacher and of GAR.
 CASES = {
-    "walker2d_ddpm": (partial(gym.make, "Walker2d-v5"), "total_reward"),
-    "halfcheetah_ddpm": (partial(gym.make, "HalfCheetah-v5"), "total_reward"),
-    "pusht_flow": (TASKS["pusht"].make_env, "best_reward"),
-    "pusht_diffusion": (pusht_features.make_env, "best_reward"),
+    "walker2d_ddpm": (partial(gym.make, "Walker2d-v5"), "total_reward", 200),
+    "halfcheetah_ddpm": (partial(gym.make, "HalfCheetah-v5"), "total_reward", 1000),
+    "pusht_flow": (TASKS["pusht"].make_env, "best_reward", 200),
+    "pusht_diffusion": (pusht_features.make_env, "best_reward", 100),
 }
+RAW_EPISODES = 100
 
 
 def open_teacher(name: str, weights: Path | None) -> Teacher:
@@ -46,8 +47,8 @@ def open_teacher(name: str, weights: Path | None) -> Teacher:
     return wrap(weights / f"{name}.safetensors")
 
 
-def measure(name: str, teacher: Teacher, folder: Path, episodes: int) -> dict[str, Any]:
-    make_env, score = CASES[name]
+def measure(name: str, teacher: Teacher, folder: Path) -> dict[str, Any]:
+    make_env, score, episodes = CASES[name]
     if not (folder / "policy").exists():  # without a bank, so that the time is that of the whole job
         began = time.perf_counter()
         policy = distill(teacher, env=make_env)
@@ -55,15 +56,15 @@ def measure(name: str, teacher: Teacher, folder: Path, episodes: int) -> dict[st
         policy.save(folder / "policy")
     policy = GARPolicy.load(folder / "policy", teacher)
     policies = {
-        "teacher": TeacherPolicy(teacher),
-        "raw, first step": OneStepPolicy(teacher),
-        "raw, GAR's step": OneStepPolicy(teacher, time=policy.readouts.probe_time),
-        "GAR": policy,
+        "teacher": (TeacherPolicy(teacher), episodes),
+        "raw, first step": (OneStepPolicy(teacher, time=0), RAW_EPISODES),
+        "raw, GAR's step": (OneStepPolicy(teacher, time=policy.readouts.probe_time), RAW_EPISODES),
+        "GAR": (policy, episodes),
     }
-    results = compare(
-        policies, make_env, episodes, seed=EVALUATION_SEED, num_envs=50, out=folder / "episodes"
-    )
-    scores = {key: getattr(each, score) for key, each in results.items()}
+    scores = {}
+    for number, (key, (each, count)) in enumerate(policies.items()):
+        options = {"seed": EVALUATION_SEED, "num_envs": 100, "out": folder / f"episodes-{number}"}
+        scores[key] = getattr(evaluate(each, make_env, count, **options), score)
     with policy.wrap(make_env()) as env:
         batches = [teacher.reader.read_one(env.reset(seed=seed)[0]) for seed in range(16)]
     act = next(row for row in speed_ups(policy, batches, patience=30) if row["call"] == "act")
@@ -84,15 +85,12 @@ def measure(name: str, teacher: Teacher, folder: Path, episodes: int) -> dict[st
 def main(
     names: tuple[str, ...] = tuple(CASES)[:3],
     weights: Path | None = None,
-    episodes: int = 100,
     out: Path = Path("runs/outside"),
 ) -> None:
     for name in names:
         teacher = open_teacher(name, weights)
         folder = claim(out / name, weights=contents(teacher)[0])
-        storage.write_bytes(
-            folder / "row.json", json.dumps(measure(name, teacher, folder, episodes)).encode()
-        )
+        storage.write_bytes(folder / "row.json", json.dumps(measure(name, teacher, folder)).encode())
     rows = [json.loads(path.read_bytes()) for name in CASES if (path := out / name / "row.json").exists()]
     rich.print(table("Outside teachers", list(rows[0]), [list(row.values()) for row in rows]))
 

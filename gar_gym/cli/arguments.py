@@ -131,6 +131,8 @@ class Collect(WithTeacher, OnRay):
     """The most fitting contexts; by default the recipe's."""
     samples: int | None = None
     """Teacher chunks at each context; by default the recipe's."""
+    probe_time: float | None = None
+    """How far from the noise the one pass is made, from 0 to 1; by default the recipe chooses."""
     batch_size: int | None = None
     """The most chunks in one pass of the teacher. It is halved when memory runs out."""
 

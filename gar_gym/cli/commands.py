@@ -131,7 +131,7 @@ def _collect(arguments: Collect) -> dict[str, Any]:
     observations = loading.load_observations(arguments.observations, teacher)
     options = {
         name: getattr(arguments, name)
-        for name in ("recipe", "selection", "contexts", "samples", "seed", "batch_size")
+        for name in ("recipe", "selection", "contexts", "samples", "probe_time", "seed", "batch_size")
     }
     collect(teacher, observations, arguments.out, cluster=loading.load_cluster(arguments), **options)
     return describe(arguments.out)

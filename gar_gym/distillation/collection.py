@@ -42,13 +42,13 @@ def collect(
     selection: str | Selection | None = None,
     contexts: int | None = None,
     samples: int | None = None,
+    probe_time: float | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     cluster: Cluster | None = None,
     progress: bool = True,
     action_extent: Float[np.ndarray, " dim"] | None = None,
     notes: Mapping[str, Any] | None = None,
-    total_samples: int | None = None,
 ) -> Bank:
     """Write the teacher's features and samples to the folder ``out``. The same call again resumes it.
 
@@ -57,16 +57,18 @@ def collect(
         episodes: Each observation's demonstration, so that none supplies both fitting and held-out contexts.
             Without it, contiguous blocks of observations are held out.
         selection: Take the paper's contexts, ``"libero"`` or ``"robocasa"``, from ``read_demonstrations``.
-        contexts, samples: Override the recipe's.
+        contexts, samples, probe_time: Override the recipe's.
         batch_size: The most chunks in one call of the network. By default 256, or 4,096 on a GPU. It is
             halved whenever memory runs out.
         cluster: Spread the shards over Ray. Its workers must see the teacher's and the observations' files.
         action_extent: How far each action channel can range. By default, as in the demonstrations.
         notes: JSON to keep in ``bank.json``.
-        total_samples: Where more collections follow, the samples of them all, for the expected time.
     """
     require_teacher(teacher)
-    recipe, out = resolve(recipe, teacher.sampler.passes, contexts=contexts, samples=samples), Path(out)
+    recipe, out = (
+        resolve(recipe, teacher.sampler.passes, contexts=contexts, samples=samples, probe_time=probe_time),
+        Path(out),
+    )
     source = Source(teacher, observations, episodes)
     collector = Collector(teacher, source, recipe, whole_number("seed", seed, minimum=0), batch_size)
     if selection is None:
@@ -79,6 +81,14 @@ def collect(
     draws, chunk_floats = recipe.samples_for(counts), teacher.layout.horizon * teacher.layout.dim
     sizes = {s: min(max(_SHARD_FLOATS // (draws[s] * chunk_floats), 1), _SHARD_CONTEXTS) for s in Split}
     observed = source.identity(np.concatenate(list(rows.values())), progress)
+    pieces = [(split, first) for split in Split for first in range(0, counts[split], sizes[split])]
+
+    def left(weights: Mapping[Split, int]) -> int:
+        lacking = (piece for piece in pieces if not shard_path(out, *piece).exists())
+        return sum(weights[split] * min(sizes[split], counts[split] - first) for split, first in lacking)
+
+    if progress and (contexts_left := left(dict.fromkeys(Split, 1))):
+        collector.forecast(rows[Split.FITTING], contexts_left, left(draws))
     collector.require_sound_teacher(rows[Split.FITTING], action_extent)
     identity: dict[str, Any] = {
         **observed,
@@ -92,7 +102,6 @@ def collect(
         "seed": collector.seed,
     }
     job = bank_job(out, identity)
-    pieces = [(split, first) for split in Split for first in range(0, counts[split], sizes[split])]
 
     watch = teacher.watch()
 
@@ -103,16 +112,11 @@ def collect(
     with storage.sole_writer(out):
         earlier = _resumed(job, collector, rows[Split.FITTING], [shard_path(out, *piece) for piece in pieces])
         pieces = [piece for piece in pieces if not shard_path(out, *piece).exists()]
-        left = [(min(sizes[split], counts[split] - first), draws[split]) for split, first in pieces]
-        contexts_left, samples_left = sum(count for count, _ in left), sum(count * n for count, n in left)
-        if progress and pieces and not cluster:
-            later = max(total_samples or 0, samples_left) / samples_left
-            collector.forecast(rows[Split.FITTING], int(later * contexts_left), int(later * samples_left))
         trial = (
-            collector.choose_probe(rows, samples_left, progress) if collector.chooses and not earlier else {}
+            collector.choose_probe(rows, left(draws), progress) if collector.chooses and not earlier else {}
         )
         with progress_bar("Sampling the teacher", sum(counts.values()), progress) as advance:
-            advance(sum(counts.values()) - contexts_left)
+            advance(sum(counts.values()) - left(dict.fromkeys(Split, 1)))
             made = (
                 cluster.map_unordered(on_own_gpu(make, [teacher]), pieces)
                 if cluster

@@ -15,7 +15,7 @@ from torch import Tensor
 from gar_gym.distillation import probe_choice
 from gar_gym.distillation.bank import Shard
 from gar_gym.distillation.contexts import Split
-from gar_gym.distillation.forecast import announce, expected_seconds
+from gar_gym.distillation.forecast import forecast
 from gar_gym.distillation.plausibility import require_plausible_teacher
 from gar_gym.distillation.recipes import Recipe
 from gar_gym.distillation.sources import CONTEXTS_IN_MEMORY, Source, groups_of
@@ -50,8 +50,9 @@ class Collector:
         self.teacher, self.source, self.seed = teacher, source, seed
         self.batch_size = batch_size if batch_size is None else whole_number("batch_size", batch_size)
         self.antithetic, sampler = recipe.head.antithetic, teacher.sampler
-        self.probe_time = sampler.nearest_probe_time(recipe.probe_time)
-        self.chooses = recipe.choose_probe and not sampler.is_flow and len(sampler.probe_times) > 1
+        wanted = recipe.head.probe_time if recipe.probe_time is None else recipe.probe_time
+        self.probe_time = sampler.nearest_probe_time(wanted)
+        self.chooses = recipe.probe_time is None and not sampler.is_flow and len(sampler.probe_times) > 1
         probe = torch.from_numpy(stream(seed, _PROBE).standard_normal(teacher.x_shape, np.float32))
         self.probe = torch.zeros_like(probe) if self.antithetic else probe
 
@@ -71,11 +72,7 @@ class Collector:
     def forecast(self, rows: Int[np.ndarray, " contexts"], contexts: int, samples: int) -> None:
         """Print how long so many will take, if that is long."""
         teacher, batch = self.teacher, self.source.read(_evenly(rows, self._checked))
-        self._within_memory(
-            lambda most: announce(
-                expected_seconds(teacher, batch, contexts, samples, most), samples, teacher.sampler.passes
-            )
-        )
+        self._within_memory(lambda most: forecast(teacher, batch, contexts, samples, most))
 
     def choose_probe(self, rows: Mapping[Split, np.ndarray], samples: int, progress: bool) -> dict[str, Any]:
         """Set ``probe_time`` by a trial, and return what the bank records of that."""

@@ -101,7 +101,12 @@ def _require_suitable(banks: list[Bank], recipe: Recipe) -> torch.Tensor:
                 f"{bank.folder} has {has}. Collect that many, or fit with samples={has}."
             )
     for bank in banks[1:]:
-        same_pass = bank.probe_time == first.probe_time and torch.equal(next(bank.shards()).noise, noise)
+        if bank.probe_time != first.probe_time:
+            raise ValueError(
+                f"The banks at {first.folder} and {bank.folder} differ in their probe_time, "
+                f"{first.probe_time} and {bank.probe_time}. Collect again with probe_time={first.probe_time}."
+            )
+        same_pass = torch.equal(next(bank.shards()).noise, noise)
         if differences(bank.teacher, first.teacher) or not same_pass:
             raise ValueError(
                 f"The banks at {first.folder} and {bank.folder} differ in their teacher or probe."

@@ -18,6 +18,7 @@ class Head:
     Attributes:
         summarize: What it keeps of a shard's samples.
         train: Fits the network to that.
+        probe_time: How far along a flow its one pass is made.
         antithetic: Whether it takes any number of pairs ``ε, -ε``, or so many independent samples.
         margins: Whether contexts keep away from the ends of their episodes.
         dense: The covariances that it fits as whole matrices.
@@ -26,6 +27,7 @@ class Head:
 
     summarize: Callable[..., dict[str, Tensor]]
     train: Callable[..., dict[str, Any]]
+    probe_time: float
     antithetic: bool = True
     margins: bool = False
     dense: Collection[str] = ("full",)
@@ -33,6 +35,14 @@ class Head:
 
 
 HEADS = {
-    "residual": Head(residual.summarize, residual.train),
-    "paper": Head(paper.summarize, paper.train, False, True, ("full", "markov"), {"diagonal": paper.LOSSES}),
+    "residual": Head(residual.summarize, residual.train, probe_time=0.2),
+    "paper": Head(
+        paper.summarize,
+        paper.train,
+        probe_time=0.0,
+        antithetic=False,
+        margins=True,
+        dense=("full", "markov"),
+        other_losses={"diagonal": paper.LOSSES},
+    ),
 }

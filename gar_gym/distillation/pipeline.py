@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+import math
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +15,8 @@ from gar_gym.distillation.bank import Bank, bank_job
 from gar_gym.distillation.collection import collect
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.fitting import fit
-from gar_gym.distillation.recipes import Recipe, resolve
+from gar_gym.distillation.forecast import forecast
+from gar_gym.distillation.recipes import BUDGET_PASSES, Recipe, resolve
 from gar_gym.distillation.selections import Selection, require_one_choice
 from gar_gym.distillation.visits import Visits
 from gar_gym.policies import GARPolicy, TeacherPolicy
@@ -22,6 +24,7 @@ from gar_gym.policies.base import Policy
 from gar_gym.rollouts.witness import check_witness
 from gar_gym.support.jobs import OtherJobError
 from gar_gym.support.storage import require_vacant
+from gar_gym.teachers.probes import INSTRUCTIONS, made_up
 from gar_gym.teachers.teacher import Teacher, require_teacher
 from gar_wrappers import chunk_env
 from gar_wrappers.layout import whole_number
@@ -45,6 +48,7 @@ def distill(
     env: MakeEnv | None = None,
     contexts: int | None = None,
     samples: int | None = None,
+    probe_time: float | None = None,
     seed: int = 0,
     bank: str | Path | None = None,
     batch_size: int | None = None,
@@ -57,7 +61,7 @@ def distill(
         observations: An array ``[N, ...]``, a dict of them, or a dataset. With ``env`` they may be left out,
             and the first contexts then come from the teacher's own episodes.
         recipe: ``"default"``, ``"paper"``, or a ``Recipe``.
-        covariance, contexts, samples: Override the recipe's.
+        covariance, contexts, samples, probe_time: Override the recipe's.
         episodes: Each observation's demonstration, so that tuning contexts come from other ones.
         selection: Take the paper's contexts, ``"libero"`` or ``"robocasa"``, from ``read_demonstrations``.
         env: Makes a plain environment. The student is rolled out in it, and fitted again with the states that
@@ -68,7 +72,12 @@ def distill(
     """
     require_teacher(teacher)
     recipe = resolve(
-        recipe, teacher.sampler.passes, covariance=covariance, contexts=contexts, samples=samples
+        recipe,
+        teacher.sampler.passes,
+        covariance=covariance,
+        contexts=contexts,
+        samples=samples,
+        probe_time=probe_time,
     )
     recipe.require_tractable(teacher.layout)
     seed = whole_number("seed", seed, minimum=0)
@@ -115,9 +124,7 @@ class _Run:
     def add(self, recipe: Recipe, seed: int, folder: Path, **contexts: Any) -> None:
         options: dict[str, Any] = {"seed": seed, "batch_size": self.batch_size, "progress": self.progress}
         if self.banks:  # every round reads the same pass
-            recipe = replace(recipe, probe_time=self.banks[0].probe_time, choose_probe=False)
-        elif recipe.budget != self.recipe.budget:
-            options["total_samples"] = self.recipe.budget
+            recipe = replace(recipe, probe_time=self.banks[0].probe_time)
         self.keep(
             collect(
                 self.teacher,
@@ -142,7 +149,19 @@ class _Run:
 
     def rounds(self, given: dict[str, Any], env: MakeEnv, num_envs: int) -> None:
         """Round 0 takes the given observations, or the teacher's states. The rest take the student's."""
-        recipe = self.recipe
+        recipe, teacher = self.recipe, self.teacher
+        if self.progress:  # of all the rounds; each then says its own
+            with suppress(Exception):  # the model may reject made-up observations
+                batch = teacher.reader.read_one(
+                    made_up(teacher.reader.space, INSTRUCTIONS[0], np.random.default_rng(0))
+                )
+                forecast(
+                    teacher,
+                    batch,
+                    recipe.contexts,
+                    recipe.budget or 0,
+                    self.batch_size or teacher.default_rows,
+                )
         updates = min(recipe.schedule.max_updates or _UPDATES_BETWEEN_ROUNDS, _UPDATES_BETWEEN_ROUNDS)
         brief = replace(recipe, schedule=replace(recipe.schedule, max_updates=updates))
         for number in range(recipe.rounds + 1):
@@ -160,6 +179,8 @@ class _Run:
     ) -> None:
         """The states are not kept: a resumed round visits them again, and ``collect`` compares them."""
         contexts = max(self.recipe.contexts // self.recipe.rounds, 1)
+        if not number:  # the teacher's own episodes run on few rows at a time, which makes its passes dear
+            contexts = max(contexts // math.ceil(self.teacher.sampler.passes / BUDGET_PASSES), 1)
         contexts = min(contexts, self._within_budget(number, contexts).context_limits[Split.FITTING])
         job = bank_job(
             folder, {"teacher": policy.identity()["teacher"], "recipe": asdict(self.recipe), "seed": seed}

@@ -14,7 +14,7 @@ from gar_wrappers.layout import ActionLayout, whole_number
 MAX_FULL_COORDINATES = 384
 _FEWEST_HELD_OUT, _MOST_EVALUATION = 30, 300
 # A budget is for samplers of up to so many passes. Dearer ones get as many passes in all.
-_BUDGET_PASSES, _SMALLEST_BUDGET = 20, 12_000
+BUDGET_PASSES, _SMALLEST_BUDGET = 20, 12_000
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Recipe:
         samples: Teacher chunks at a context. There are fewer where ``budget`` calls for that.
         budget: The most teacher chunks in all, if there is a limit.
         probe_time: How far from the noise the one pass is made, rounded to one of the teacher's steps.
-        choose_probe: For a teacher that is no flow, let held-out error choose that step instead.
+            By default a flow has its head's, and for any other teacher held-out error chooses.
         control_variate, command_chain: Parts of the residual readouts' fit, which an ablation turns off.
         rounds: How many times the student is rolled out, given an environment.
         loss: For the paper's diagonal readouts, also ``"variance Huber"``, ``"log MSE"`` or ``"log Huber"``.
@@ -41,16 +41,17 @@ class Recipe:
     covariance: str
     schedule: Schedule
     budget: int | None = None
-    probe_time: float = 0.0
+    probe_time: float | None = None
     rounds: int = 3
     loss: str = "original"
-    choose_probe: bool = True
     control_variate: bool = True
     command_chain: bool = True
 
     def __post_init__(self) -> None:
         for name, minimum in (("contexts", 1), ("samples", 2), ("rounds", 1)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
+        if self.probe_time is not None and not 0 <= self.probe_time <= 1:
+            raise ValueError(f"probe_time must lie from 0 at the noise to 1, got {self.probe_time}.")
         choices = NETWORKS[self.network].COVARIANCES
         if self.covariance not in choices:
             raise ValueError(
@@ -113,7 +114,6 @@ RECIPES = {
         samples=30,
         covariance="markov",
         budget=192_000,
-        probe_time=0.2,
         schedule=Schedule(
             learning_rate=2e-3,
             weight_decay=0.5,
@@ -138,8 +138,8 @@ def resolve(recipe: str | Recipe, passes: int = 1, **overrides: Any) -> Recipe:
         if recipe not in RECIPES:
             raise ValueError(f"Unknown recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
         recipe = RECIPES[recipe]
-        if recipe.budget and passes > _BUDGET_PASSES:
-            budget = max(recipe.budget * _BUDGET_PASSES // passes, _SMALLEST_BUDGET)
+        if recipe.budget and passes > BUDGET_PASSES:
+            budget = max(recipe.budget * BUDGET_PASSES // passes, _SMALLEST_BUDGET)
             recipe = replace(recipe, budget=budget, contexts=min(recipe.contexts, budget // 3))
     if recipe.budget and (samples := overrides.get("samples")):  # asking for more raises the limit with it
         overrides["budget"] = (

@@ -45,14 +45,19 @@ class TeacherPolicy(_NativePolicy):
 class OneStepPolicy(_NativePolicy):
     """The teacher's prediction from one pass at a fixed ``noise`` (by default zero), ``time`` from it.
 
-    For a flow at time 0, that is ``ε★ + v(c, ε★, 0)``.
+    For a flow at time 0, that is ``ε★ + v(c, ε★, 0)``, and the default. Any other sampler's is halfway,
+    since a prediction of the noise says next to nothing at the noisiest step.
     """
 
     def __init__(
-        self, teacher: Teacher, noise: Float[Tensor, "horizon noise_dim"] | None = None, time: float = 0.0
+        self,
+        teacher: Teacher,
+        noise: Float[Tensor, "horizon noise_dim"] | None = None,
+        time: float | None = None,
     ) -> None:
         super().__init__(teacher)
         self.noise = torch.zeros(teacher.x_shape, dtype=torch.float32) if noise is None else noise
+        time = (0.0 if teacher.sampler.is_flow else 0.5) if time is None else time
         self.time, self._noise_shape = teacher.sampler.nearest_probe_time(time), (0,)
 
     def identity(self) -> dict[str, Any]:

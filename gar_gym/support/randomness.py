@@ -56,7 +56,7 @@ class PrivateGenerator(TorchFunctionMode):
 
 
 class GivenNoise(PrivateGenerator):
-    """It answers standard normal draws with these arrays, in turn. ``count`` says how many it met.
+    """It makes normal draws from these arrays, in turn. ``count`` says how many draws it met.
 
     Draws of another size, and those after the last array, come from its own generator.
     """
@@ -67,12 +67,18 @@ class GivenNoise(PrivateGenerator):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        if func in (torch.randn, torch.randn_like):
-            if self.count < len(self._arrays):
-                if result.numel() != self._arrays[self.count].numel():
-                    return result
-                result.copy_(self._arrays[self.count].reshape(result.shape))
-            self.count += 1
+        if func not in (torch.randn, torch.randn_like, torch.normal, Tensor.normal_):
+            return result
+        if self.count < len(self._arrays):
+            if result.numel() != self._arrays[self.count].numel():
+                return result
+            result.copy_(self._arrays[self.count].reshape(result.shape))
+            if func in (torch.normal, Tensor.normal_):
+                given = dict(zip(("mean", "std"), args[func is Tensor.normal_ :], strict=False)) | (
+                    kwargs or {}
+                )
+                result.mul_(given.get("std", 1)).add_(given.get("mean", 0))
+        self.count += 1
         return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 import warnings
@@ -47,7 +48,8 @@ def fingerprint(teacher: Teacher) -> dict[str, Any]:
         **({"normalisation (statistics)": digest(teacher.statistics)} if teacher.statistics else {}),
         "projection": path.replace("_orig_mod.", ""),  # torch.compile's prefix
         "feature_axes": teacher.tap.axes,
-        **teacher.sampler.identity(),
+        "sampler": "custom",
+        **json.loads(json.dumps(teacher.sampler.identity())),
         "noise_dim": teacher.x_shape[1],
         "history": teacher.history and asdict(teacher.history),
         "layout": {**layout, "commands": list(layout["commands"])},

@@ -39,7 +39,7 @@ def responses(teacher: Teacher) -> dict[str, Any]:
 def migrated(recorded: Mapping[str, Any]) -> dict[str, Any]:
     """A fingerprint of any format, with those responses as measurements."""
     found = {key: value for key, value in recorded.items() if key != _PASS or value}
-    if "noise_at" in found:  # then every teacher took equal Euler steps, and executed from the first action
+    if "noise_at" in found and "sampler" not in found:  # then all took equal Euler steps, and had no start
         found = FlowSampler(min(found["num_steps"], _MOST_STEPS)).identity() | found
         found["layout"] = {"start": 0, **found["layout"]}
     if isinstance(means := found.get(_DECODING), list):

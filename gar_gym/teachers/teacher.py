@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -59,7 +60,7 @@ class Teacher:
         dtype: The type of the floats that ``encode`` and ``network`` receive; by default the model's.
         reference: ``(observations, noise [B, horizon, noise_dim])`` to ``[B, horizon, dim]`` in environment
             units: your own sampler, which ``verify`` compares with this one. The draws that it makes
-            on the way, by ``torch.randn`` or ``randn_like``, are answered with the sampler's.
+            on the way, from torch's normal distribution, are answered with the sampler's.
     """
 
     NETWORK = "network"  # as its constructor calls it
@@ -113,6 +114,10 @@ class Teacher:
                 raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
         for name in ("passes", "draws"):
             whole_number(f"The sampler's {name}", getattr(sampler, name, None))
+        try:
+            json.dumps(sampler.identity())
+        except TypeError as error:
+            raise TypeError(f"The sampler's identity() must be JSON: {error}.") from error
         if not len(sampler.probe_times) or not all(0 <= time < 1 for time in sampler.probe_times):
             raise ValueError(f"The sampler's probe_times must lie in [0, 1), got {sampler.probe_times}.")
         self.model, self.layout, self.tap = model, layout, FeatureTap(projection, feature_axes, layout)
@@ -220,7 +225,7 @@ class Teacher:
     ) -> tuple[Float[Tensor, "batch execute features"], Float[Tensor, "batch execute dim"]]:
         """One pass, ``time`` of the way from noise: features, and its prediction in teacher units."""
         device, dtype = self.placement()
-        x = noise.to(device, torch.float32).expand(batch_size(batch), -1, -1)
+        x = noise.to(device, torch.float32).expand(batch_size(batch), -1, -1).clone()
         with self.frozen():
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
@@ -269,7 +274,8 @@ class Teacher:
         """Each call of ``compute`` takes contexts with equally many draws, one context after another."""
         device, dtype = self.placement()
         contexts, draws = x.shape[:2]
-        x, max_rows = x.to(device, torch.float32), max_rows or contexts * draws
+        x = x.to(device, torch.float32, copy=True)  # a sampler may edit it in place
+        max_rows = max_rows or contexts * draws
         width = math.ceil(draws / math.ceil(draws / min(max_rows, self.max_draws or draws)))
         bands = []
         with self.frozen():

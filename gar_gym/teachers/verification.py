@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,10 @@ _MIXED = (
 )
 _OTHER_SAMPLER = (
     "Check num_steps, scale, offset and the layout's start; and solver, times and noise_at, or the scheduler."
+)
+_OTHER_DRAWS = (
+    " reference drew noise shaped like x from torch {} times, and this sampler does so {} times. It must "
+    "start from the noise that it is given, and draw each step's noise at that step."
 )
 _OTHER_UNITS = "They agree before scale and offset: reference must return the environment's units."
 type Actions = Float[Tensor, "contexts execute dim"]
@@ -97,10 +102,12 @@ def verify(teacher: Teacher, observations: Any = None, seed: int = 0) -> list[Ch
         )
     ]
     if teacher.reference is not None:
-        theirs = torch.cat([_reference(teacher, *each) for each in zip(alone, noise[:, -1:], strict=True)])
+        each_one, drawn = zip(*map(partial(_reference, teacher), alone, noise[:, -1:]), strict=True)
+        theirs, later = torch.cat(each_one), teacher.sampler.draws - 1
         check = _compare("against the model's own inference", teacher, batch, together, decoded, theirs)
         unscaled = torch.allclose(together, theirs, atol=10 * check.tolerance)
-        checks.append(_explained(check, lambda: _OTHER_UNITS if unscaled else _OTHER_SAMPLER))
+        cause = _OTHER_SAMPLER + (_OTHER_DRAWS.format(drawn[0], later) if drawn[0] != later else "")
+        checks.append(_explained(check, lambda: _OTHER_UNITS if unscaled else cause))
     inspection.is_verified = all(check.passed for check in checks)
     return checks
 
@@ -135,18 +142,19 @@ def _explained(check: Check, cause: Callable[[], str]) -> Check:
     return check if check.passed else replace(check, cause=cause())
 
 
-def _reference(teacher: Teacher, context: Batch, noise: Tensor) -> Actions:
+def _reference(teacher: Teacher, context: Batch, noise: Tensor) -> tuple[Actions, int]:
+    """Its actions, and how many times it drew noise."""
     assert teacher.reference is not None
     (device, dtype), (execute, dim) = teacher.placement(), teacher.layout.shape
     first, *later = noise.to(device, dtype, copy=True).unbind(1)
-    with teacher.frozen(), isolated(GivenNoise(later)):
+    with teacher.frozen(), isolated(given := GivenNoise(later)):
         result = teacher.reference(to_tensors(context, device, dtype), first)
     chunks = as_numbers(result, "What reference returned")
     if chunks.ndim != 3 or len(chunks) != 1 or chunks.shape[1] < execute or chunks.shape[2] < dim:
         expected = 1, teacher.layout.horizon, dim
         raise ValueError(f"reference returned shape {chunks.shape} for one observation; expected {expected}.")
     executed = chunks[:, teacher.layout.executed_steps(chunks.shape[1]), :dim]
-    return torch.tensor(executed, dtype=torch.float32, device=device)
+    return torch.tensor(executed, dtype=torch.float32, device=device), given.count
 
 
 def _compare(

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.integrate import solve_ivp
 
-from gar_gym import ActionLayout, DiffusionTeacher, GARPolicy, OneStepPolicy, TeacherPolicy, verify
+from gar_gym import ActionLayout, DiffusionTeacher, GARPolicy, OneStepPolicy, TeacherPolicy, distill, verify
 from gar_gym.teachers.fingerprint import fingerprint
 from gar_wrappers.identity import differences
 from tests.diffusing import Restarting, ddpm, diffusion_teacher, restarting_teacher
-from tests.models import GaussianFlow, analytic_teacher, contexts
+from tests.models import BRIEF, GaussianFlow, analytic_teacher, contexts
 from tests.test_files import FIXTURES
 from tests.test_files import teacher as fixtures_teacher
 
@@ -115,7 +115,7 @@ def test_verify_catches_another_scheduler_or_start():
     for wrong in (
         diffusion_teacher(ddpm(variance_type="fixed_large"), reference=reference),
         diffusion_teacher(num_steps=10, reference=reference),
-        diffusion_teacher(reference=lambda *given: reference(*given)[:, 2:]),
+        diffusion_teacher(reference=lambda *given: reference(*given)[:, :2]),
     ):
         assert not verify(wrong)[1].passed
 
@@ -173,6 +173,7 @@ def test_start_chooses_the_same_steps_of_actions_features_scale_and_offset(start
         (partial(diffusion_teacher, ddpm(variance_type="learned")), "variance_type 'learned'"),
         (partial(diffusion_teacher, ddpm(prediction_type="flow")), "prediction_type 'flow'"),
         (partial(diffusion_teacher, num_steps=21), "exceeds the 20 steps"),
+        (partial(diffusion_teacher, DDIMScheduler(20, steps_offset=1)), "steps_offset=1"),
         (partial(diffusion_teacher, eta=0.5), "only DDIMScheduler"),
     ],
 )
@@ -200,3 +201,53 @@ def test_a_policy_of_format_1_knows_that_its_teacher_took_equal_euler_steps(opti
     teacher.sampler = analytic_teacher(**options).sampler
     with pytest.raises(ValueError, match="differs in (sampler|times)"):
         GARPolicy.load(FIXTURES / "policy", teacher)
+
+
+@pytest.mark.parametrize(
+    "renoised",
+    [
+        lambda end: end / 2 + torch.randn_like(end) / 2,
+        lambda end: torch.normal(end / 2, 0.5),
+        lambda end: torch.distributions.Normal(end / 2, 0.5).sample(),
+        lambda end: torch.distributions.Normal(end / 2, 0.5).rsample(),
+        lambda end: end / 2 + torch.empty_like(end).normal_(std=0.5),
+    ],
+)
+def test_a_reference_may_draw_its_noise_in_any_of_torchs_ways(renoised):
+    teacher, times = restarting_teacher(), torch.tensor([[0], [0.5]])
+
+    def reference(c, x, renoised=renoised):
+        x = renoised(x + teacher.network(c, x, times[0]))
+        return x + teacher.network(c, x, times[1]) / 2
+
+    teacher.reference = reference
+    assert verify(teacher)[1].error < 1e-5
+    teacher.reference = partial(reference, renoised=lambda end: end / 2 + torch.randn(3, *end.shape)[0] / 2)
+    assert "0 times, and this sampler does so 1 times" in verify(teacher)[1].cause
+
+
+def test_a_sampler_may_work_in_place_and_name_its_settings_as_it_likes(tmp_path):
+    class InPlace(Restarting):
+        def predict(self, network, x, time):
+            return x.add_(network(x, time), alpha=1 - time)
+
+        def identity(self):
+            return {"noise_at": (0, 1)}
+
+    first, second = (
+        distill(restarting_teacher(each), contexts(40), recipe=BRIEF, progress=False)
+        for each in (InPlace(), Restarting())
+    )
+    first.save(tmp_path)
+    np.testing.assert_allclose(
+        GARPolicy.load(tmp_path, first.teacher).act(ONE, seed=0), second.act(ONE, seed=0), atol=1e-3
+    )
+
+
+def test_a_decoding_that_hides_where_its_steps_begin_is_refused():
+    with pytest.raises(ValueError, match="With start=1, a chunk must hold all 4 steps"):
+        OneStepPolicy(diffusion_teacher(decode=lambda x, _: x[:, :3])).act(ONE)
+
+
+def test_the_raw_prediction_of_a_diffusion_teacher_is_made_where_there_is_signal():
+    assert OneStepPolicy(diffusion_teacher()).time == 0.5 and OneStepPolicy(analytic_teacher()).time == 0

@@ -67,7 +67,7 @@ def test_a_reference_catches_another_solver_or_scale():
     assert [check.passed for check in verify(teacher(scale=3.0))] == [True, True]
     assert [check.passed for check in verify(teacher(scale=3.0, midpoint=True))] == [True, False]
     for options, cause in [
-        ({"scale": 3.0, "midpoint": True}, "equal Euler steps"),
+        ({"scale": 3.0, "midpoint": True}, "solver"),
         ({}, "environment's units"),
     ]:
         with pytest.raises(ValueError, match=f"own inference.*{cause}"):

@@ -91,7 +91,12 @@ class ActionLayout:
         return self.execute, self.dim
 
     def executed_steps(self, length: int) -> slice:
-        """Of so many steps: the whole horizon, or any other number that begin with the executed ones."""
+        """Of so many steps: the whole horizon, or the executed ones; without a ``start``, any number."""
+        if self.start and length not in (self.horizon, self.execute):
+            raise ValueError(
+                f"With start={self.start}, a chunk must hold all {self.horizon} steps or only the "
+                f"{self.execute} executed ones; got {length}."
+            )
         first = self.start if length == self.horizon else 0
         return slice(first, first + self.execute)
 

@@ -28,6 +28,9 @@ STATE, WORLD, ACTION = "observation.state", "observation.environment_state", "ac
 OPTIONS = *COMMON_OPTIONS, "cameras"
 _PROCESSORS = "policy_preprocessor.json", "policy_postprocessor.json"
 _BENCHMARK_IMAGE_SIZE = 256
+# These follow the paper's protocol on LIBERO, and resize their own images.
+_PAPERS_MODELS = "smolvla", "pi0", "pi05", "groot"
+_RESIZES = "resize_shape", "image_resize_shape", "resize_imgs_with_padding"
 _TURNED_OFF = {
     "compile_model": False,
     "gradient_checkpointing": False,
@@ -169,11 +172,20 @@ class Checkpoint:
         self.sources |= {key: given.get(name, name) for key, name in names.items()}
 
         self.order, self.default_layout = list(range(dim)), ActionLayout(self.config.n_action_steps, dim)
+        is_papers = self.config.type in _PAPERS_MODELS
         if lerobot.is_robocasa(names, dim):
             self.order, self.default_layout = robocasa.dataset_order(), robocasa.LAYOUT
-        elif (state, dim) == (8, 7) and names.keys() <= libero.CAMERAS.keys():
+        elif is_papers and (state, dim) == (8, 7) and names and names.keys() <= libero.CAMERAS.keys():
             self.default_layout = libero.LAYOUT
-        size = options.image_size or (_BENCHMARK_IMAGE_SIZE if self.default_layout.commands else None)
+        size = options.image_size or (
+            _BENCHMARK_IMAGE_SIZE if is_papers and self.default_layout.commands else None
+        )
+        if size and not (is_papers or any(getattr(self.config, name, None) for name in _RESIZES)):
+            for trained in {features[name].shape[1:] for name in names.values()} - {(size, size)}:
+                raise ValueError(
+                    f"This model does not resize its images, so it needs their trained size, {trained}; "
+                    f"got image_size={size}."
+                )
         shapes = {key: (size, size) if size else features[name].shape[1:] for key, name in names.items()}
         parts: dict[str, Any] = {
             key: spaces.Box(0, 255, (*shape, 3), np.uint8) for key, shape in shapes.items()

@@ -46,7 +46,7 @@ class Sampler(ABC):
 
     def identity(self) -> dict[str, Any]:
         """Its settings, as JSON. They name a change that the teacher's actions would show anyway."""
-        return {"sampler": "custom", "passes": self.passes, "draws": self.draws}
+        return {"passes": self.passes, "draws": self.draws}
 
     def nearest_probe_time(self, time: float) -> float:
         """Of two that are equally near, the even one, as in rounding."""

@@ -38,6 +38,11 @@ class DiffusionSampler(Sampler):
             self._scheduler.set_timesteps(config.num_train_timesteps)
         self._scheduler.timesteps = self._scheduler.timesteps.cpu()
         self._timesteps: list[int] = self._scheduler.timesteps.tolist()
+        if max(self._timesteps) >= config.num_train_timesteps:
+            raise ValueError(
+                f"With steps_offset={config.steps_offset}, the first of {len(self._timesteps)} timesteps "
+                f"lies beyond the {config.num_train_timesteps} of training. Give a smaller num_steps."
+            )
         self._signals: list[float] = self._scheduler.alphas_cumprod[self._timesteps].tolist()
         self._prediction = config.prediction_type
         self._limit = config.clip_sample_range if config.clip_sample else None

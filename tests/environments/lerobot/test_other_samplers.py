@@ -14,20 +14,19 @@ from benchmarks import pusht_features
 from benchmarks.random_vlas import statistics
 from benchmarks.small_smolvla import WORDS, features, word_tokenizer
 from benchmarks.tasks import TEACHERS
-from gar_gym import TeacherPolicy, evaluate, load_teacher
+from gar_gym import ActionLayout, TeacherPolicy, evaluate, load_teacher
 from gar_gym.teachers.probes import made_up
 from tests.environments.lerobot.checks import observations, require_distillable, require_faithful
 from tests.environments.lerobot.tiny import save_random
 
 load = partial(load_teacher, device="cpu")
-ARM = {"cameras": ["top", "side"], "image_size": 32, "state": 5, "action": 4}
 WORLD = "observation.environment_state"
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
-def save(folder, kind, cameras=ARM["cameras"], **options):
+def save(folder, kind, cameras=("top", "side"), state=5, action=4, **options):
     torch.manual_seed(0)
-    robot, stats, base = features(**ARM | {"cameras": cameras}), statistics(5, 4), str(folder / "clip")
+    robot, stats, base = features(cameras, 32, state, action), statistics(state, action), str(folder / "clip")
     word_tokenizer(WORDS.split()).save_pretrained(base)
     for name in cameras:
         stats[f"observation.images.{name}"] = {
@@ -118,6 +117,17 @@ def test_options_and_another_process(tmp_path):
     )
     with pytest.raises(ValueError, match="start=1 plus execute=8 exceeds horizon=8"):
         load(folder, execute=8)
+
+
+def test_liberos_sizes_do_not_make_it_liberos_and_a_crop_keeps_its_picture(tmp_path):
+    teacher = load(folder := save(tmp_path, "multi_task_dit", ["image"], state=8, action=7))
+    assert teacher.layout == ActionLayout(8, 7, 3, start=1) and teacher.observation_space["image"].shape == (
+        32,
+        32,
+        3,
+    )
+    with pytest.raises(ValueError, match="does not resize its images"):
+        load(folder, image_size=256)
 
 
 def test_an_xvla_that_needs_its_environments_processor_is_refused(tmp_path):
