@@ -29,10 +29,7 @@ BATCH, LEARNING_RATE, COPIES = 128, 2e-3, 16
 
 def examples(demonstrations: Demonstrations) -> dict[str, torch.Tensor]:
     """Two frames, and the 16 targets from the first of them on, relative to the agent."""
-    episodes = demonstrations.episode_ids
-    first, last = np.searchsorted(episodes, episodes), np.searchsorted(episodes, episodes, "right") - 1
-    rows = (np.arange(len(episodes))[:, None] + np.arange(-1, 15)).clip(first[:, None], last[:, None])
-    rows = np.tile(rows, (COPIES, 1))
+    rows = np.tile(demonstrations.neighbours(range(-1, 15)), (COPIES, 1))
     shift = JITTER * np.random.default_rng(0).normal(size=(len(rows), 1, 5)) * [1, 1, 1, 1, 0.01]
     seen = observed(demonstrations.observations[rows[:, :2]] + shift)
     targets = (demonstrations.actions[rows] - seen["state"][:, 1:]).clip(-REACH, REACH)

@@ -58,6 +58,13 @@ class Demonstrations:
         """The episode of each frame."""
         return np.searchsorted(self.episode_ends, np.arange(len(self)), side="right")
 
+    def neighbours(self, steps: Sequence[int]) -> Int[np.ndarray, "frames steps"]:
+        """For each frame, the frames that many steps on, stopping at its episode's ends."""
+        ends, episode = self.episode_ends, self.episode_ids[:, None]
+        starts = np.concatenate([[0], ends[:-1]])
+        wanted = np.arange(len(self))[:, None] + np.asarray(steps)
+        return wanted.clip(starts[episode], ends[episode] - 1)
+
     def __len__(self) -> int:
         return len(self.actions)
 

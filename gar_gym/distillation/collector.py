@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -79,24 +79,16 @@ class Collector:
         teacher, count = self.teacher, probe_choice.trial_contexts(samples, self.teacher.layout.execute)
         times = _evenly(np.array(teacher.sampler.probe_times, float), probe_choice.MOST_CANDIDATES).tolist()
         fitting = _evenly(rows[Split.FITTING], count)
-        tried, parts = (
-            np.concatenate([fitting, _evenly(rows[Split.TUNING], count // 4)]),
-            list[list[Tensor]](),
-        )
+        tried = np.concatenate([fitting, _evenly(rows[Split.TUNING], count // 4)])
 
-        def remaining(most: int) -> None:
-            done = sum(len(part[0]) for part in parts)
-            groups = groups_of(tried[done:], min(max(most // 2, 1), CONTEXTS_IN_MEMORY))
-            for group, batch in zip(groups, self.source.prefetched(groups), strict=True):
-                condition = teacher.condition(batch)
-                mean = teacher.sample(batch, self._noise(group, 2), condition, most).mean(1)
-                passes = (teacher.probe(batch, self.probe, time, condition) for time in times)
-                parts.append([part.cpu() for features, end in passes for part in (features, mean - end)])
-                advance(len(group))
+        def outputs(batch: Batch, noise: Tensor, max_rows: int) -> list[Tensor]:
+            condition = teacher.condition(batch)
+            mean = teacher.sample(batch, noise, condition, max_rows).mean(1)
+            passes = (teacher.probe(batch, self.probe, time, condition) for time in times)
+            return [part.cpu() for features, end in passes for part in (features, mean - end)]
 
         with progress_bar("Choosing the step", len(tried), progress) as advance:
-            self._within_memory(remaining)
-        columns = batched(map(torch.cat, zip(*parts, strict=True)), 2)
+            columns = batched(self._columns(outputs, tried, 2, advance), 2)
         errors = [probe_choice.held_out_error(features, missed, len(fitting)) for features, missed in columns]
         self.probe_time = times[int(np.nanargmin(errors))]
         return {
@@ -138,20 +130,30 @@ class Collector:
     def shard(
         self, rows: Int[np.ndarray, " contexts"], samples: int, advance: Callable[[int], None]
     ) -> Shard:
+        columns = self._columns(self._outputs, rows, samples, advance)
+        episodes = rows if self.source.episodes is None else self.source.episodes[rows]
+        labels = (torch.tensor(label, dtype=torch.int64) for label in (rows, episodes))
+        return Shard(*(*columns, *labels, self.teacher.scale.cpu(), self.probe))
+
+    def _columns(
+        self,
+        outputs: Callable[[Batch, Tensor, int], list[Tensor]],
+        rows: Int[np.ndarray, " contexts"],
+        samples: int,
+        advance: Callable[[int], None],
+    ) -> Iterator[Tensor]:
+        """Each of ``outputs(batch, noise, max_rows)``, over all the rows, a few at a time."""
         parts: list[list[Tensor]] = []
 
         def remaining(most: int) -> None:
             done = sum(len(part[0]) for part in parts)
             groups = groups_of(rows[done:], min(max(most // samples, 1), CONTEXTS_IN_MEMORY))
             for group, batch in zip(groups, self.source.prefetched(groups), strict=True):
-                parts.append(self._outputs(batch, self._noise(group, samples), most))
+                parts.append(outputs(batch, self._noise(group, samples), most))
                 advance(len(group))
 
         self._within_memory(remaining)
-        episodes = rows if self.source.episodes is None else self.source.episodes[rows]
-        labels = (torch.tensor(label, dtype=torch.int64) for label in (rows, episodes))
-        columns = map(torch.cat, zip(*parts, strict=True))
-        return Shard(*(*columns, *labels, self.teacher.scale.cpu(), self.probe))
+        return map(torch.cat, zip(*parts, strict=True))
 
     def _outputs(self, batch: Batch, noise: Tensor, max_rows: int) -> list[Tensor]:
         teacher, (contexts, samples) = self.teacher, noise.shape[:2]

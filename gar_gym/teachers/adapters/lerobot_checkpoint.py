@@ -76,8 +76,9 @@ class Checkpoint:
         )
         for pipeline in (self.pre, self.post):  # tensors stay wherever the model is
             pipeline.steps = [step for step in pipeline.steps if type(step).__name__ != "DeviceProcessorStep"]
-        self.statistics = self._statistics()
-        self._describe(options, reads_text)
+        reads_world = not reads_text and WORLD in config.input_features  # no model of ours reads both
+        self.statistics = self._statistics(reads_world)
+        self._describe(options, reads_text, reads_world)
         kind = factory.get_policy_class(config.type)
         with Unrandomised():
             self.policy = kind(config).eval()
@@ -127,12 +128,10 @@ class Checkpoint:
             units["decode"] = lambda x, _: x[..., self.order]  # type: ignore[assignment]
         return units
 
-    def _statistics(self) -> dict[str, dict[str, Tensor]]:
+    def _statistics(self, reads_world: bool) -> dict[str, dict[str, Tensor]]:
         """LeRobot passes a key through unchanged if it finds no statistics for it."""
         found = {}
-        world = [(self.pre, WORLD, "ENV")] * (
-            WORLD in self.config.input_features and self.config.type == "diffusion"
-        )
+        world = [(self.pre, WORLD, "ENV")] if reads_world else []
         for pipeline, key, kind in ((self.pre, STATE, "STATE"), (self.post, ACTION, "ACTION"), *world):
             steps = [
                 step for step in pipeline.steps if hasattr(step, "_tensor_stats") or hasattr(step, "stats")
@@ -151,7 +150,7 @@ class Checkpoint:
                 )
         return found
 
-    def _describe(self, options: Options, reads_text: bool) -> None:
+    def _describe(self, options: Options, reads_text: bool, reads_world: bool) -> None:
         features, dim = self.config.input_features, self.config.output_features[ACTION].shape[0]
         if STATE not in features:
             raise ValueError(f"The checkpoint takes no {STATE}; it takes {', '.join(features)}.")
@@ -180,12 +179,13 @@ class Checkpoint:
         size = options.image_size or (
             _BENCHMARK_IMAGE_SIZE if is_papers and self.default_layout.commands else None
         )
-        if size and not (is_papers or any(getattr(self.config, name, None) for name in _RESIZES)):
-            for trained in {features[name].shape[1:] for name in names.values()} - {(size, size)}:
-                raise ValueError(
-                    f"This model does not resize its images, so it needs their trained size, {trained}; "
-                    f"got image_size={size}."
-                )
+        resizes = is_papers or any(getattr(self.config, name, None) for name in _RESIZES)
+        other_sizes = {features[name].shape[1:] for name in names.values()} - {(size, size)}
+        if size and other_sizes and not resizes:
+            raise ValueError(
+                "This model does not resize its images, so it needs their trained size, "
+                f"{other_sizes.pop()}; got image_size={size}."
+            )
         shapes = {key: (size, size) if size else features[name].shape[1:] for key, name in names.items()}
         parts: dict[str, Any] = {
             key: spaces.Box(0, 255, (*shape, 3), np.uint8) for key, shape in shapes.items()
@@ -193,7 +193,7 @@ class Checkpoint:
         parts["state"] = spaces.Box(-np.inf, np.inf, (state,))
         if reads_text:
             self.sources["instruction"], parts["instruction"] = "task", instruction_space()
-        elif WORLD in features:  # no model of ours that reads text reads this
+        if reads_world:
             self.sources["environment_state"] = given.get(WORLD, WORLD)
             parts["environment_state"] = spaces.Box(-np.inf, np.inf, features[WORLD].shape)
         self.observation_space: Any = spaces.Dict(parts)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from jaxtyping import Int
 from torch import Tensor
 
 from gar_gym.datasets.demonstrations import Demonstrations
@@ -86,7 +85,7 @@ def train_flow_transformer(
     sample = torch.randperm(len(actions), generator=generator)[:2048]
     model.encoder.calibrate({key: part[sample] for key, part in frames.items()})
 
-    chunks = actions[_neighbours(demonstrations, range(-layout.start, layout.horizon - layout.start))]
+    chunks = actions[demonstrations.neighbours(range(-layout.start, layout.horizon - layout.start))]
     if relative_to:
         chunks = chunks - frames["state"][:, None, list(relative_to)].float()
     scale, offset = torch.std_mean(chunks.double(), dim=(0, 1), correction=0)
@@ -95,7 +94,7 @@ def train_flow_transformer(
     unit = scale.where(scale > 0, 1.0).float()
     chunks = (chunks - offset.float()) / unit
     spread = frames["state"].float().std(0) if state_noise else torch.zeros(0)
-    seen = _neighbours(demonstrations, [-lag for lag in history.lags] if history else [0])
+    seen = torch.from_numpy(demonstrations.neighbours([-lag for lag in history.lags] if history else [0]))
 
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, weight_decay=0.01, fused=True)
@@ -144,11 +143,3 @@ def _pixel_range(frames: Tensor) -> tuple[int, int] | None:
     fits = (each for each in PIXEL_RANGES if each[0] <= low and high <= each[1])
     found = (0, 255) if is_bytes else next(fits, None)
     return found and pixel_range(spaces.Box(*found, shape)) if high > 1 or not is_bytes else None
-
-
-def _neighbours(demonstrations: Demonstrations, steps: Sequence[int]) -> Int[Tensor, "frames steps"]:
-    """For each frame, the frames that many steps on, stopping at its episode's ends."""
-    ends, episode = demonstrations.episode_ends, demonstrations.episode_ids[:, None]
-    starts = np.concatenate([[0], ends[:-1]])
-    wanted = np.arange(len(demonstrations))[:, None] + np.asarray(steps)
-    return torch.from_numpy(wanted.clip(starts[episode], ends[episode] - 1))
