@@ -117,7 +117,7 @@ def covariance_fit(
         raise ValueError("An interval over contexts needs at least 2 of them.")
     cells = torch.arange(int(np.prod(policy.layout.shape))).view(policy.layout.shape)
     for row, batch in chosen.each("Comparing covariances", progress):
-        chunks, distribution = chosen.decoded(row, batch, samples), policy.distribution(batch)
+        chunks, distribution = chosen.decoded(row, batch, samples), fixed.policy.distribution(batch)
         mean = distribution.mean[0].double().cpu()
         for slicer, each in product(slicers, (distribution, fixed.with_fixed_covariance(distribution))):
             index = slicer.group.of(cells)

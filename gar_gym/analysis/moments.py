@@ -41,7 +41,7 @@ class Reference:
 
     def judge(self, readouts: Readouts) -> dict[str, Any]:
         """The errors, tail, calibration and convergence of one fit."""
-        policy, moments = GARPolicy(self.contexts.teacher, readouts), []
+        policy, moments = GARPolicy(self.contexts.teacher, readouts).gaussian(), []
         for _, batch in self.contexts.each("", progress=False):
             gaussian = policy.distribution(batch).gaussian
             moments.append(torch.cat([gaussian.loc, gaussian.variance()]).float().numpy(force=True))

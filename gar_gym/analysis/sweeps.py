@@ -36,7 +36,14 @@ def sweep(
     recipe = resolve(recipe or ("paper" if bank.noise_scheme == "independent" else "default"))
     rows = []
     for count, depth in sorted({*product(contexts or (), [deepest]), *product([most], samples or ())}):
-        readouts = fit(bank.subset(count, depth), recipe=recipe, samples=depth, seed=seed, progress=progress)
+        readouts = fit(
+            bank.subset(count, depth),
+            recipe=recipe,
+            components=1,
+            samples=depth,
+            seed=seed,
+            progress=progress,
+        )
         rows.append({"contexts": count, "samples": depth, **_errors(reference, readouts)})
     return {"recipe": recipe.name, "rows": rows}
 

@@ -15,6 +15,7 @@ from gar_gym.cli.arguments import (
     Collect,
     Demo,
     Diagnose,
+    Distill,
     Evaluate,
     Finetune,
     Fit,
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         Demo
         | Verify
         | Diagnose
+        | Distill
         | Collect
         | Fit
         | Evaluate
@@ -42,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         | Info,
         args=argv,
         prog="gar",
-        description="Distil a flow or diffusion policy into a one-pass Gaussian policy, and evaluate it.",
+        description="Distil a flow or diffusion policy into a one-pass policy with a likelihood.",
     )
     from gar_gym.cli import commands, tables  # after parsing, so that --help does not wait for torch
 

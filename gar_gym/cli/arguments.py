@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -116,15 +116,13 @@ class Demo(Run):
 
 
 @dataclass(kw_only=True)
-class Collect(WithTeacher, OnRay):
-    """Sample a teacher at some observations, into a bank. Run it again to resume."""
-
-    observations: tuple[str, ...]
-    """HDF5 files, LeRobot datasets or folders of them; or one .npy, .npz, .zarr or module:function."""
-    out: Path
-    """The bank's folder."""
+class Sampling(WithTeacher):
     recipe: str = "default"
     """default or paper."""
+    components: int | None = None
+    """The mixture's fixed noises, or 1 for a single Gaussian. By default 64, if the contexts suffice."""
+    passes: int | None = None
+    """2 runs the teacher's network twice at each decision, for half the error."""
     selection: str | None = None
     """The paper's contexts: libero, robocasa or robocasa-24k. By default, from all episodes."""
     contexts: int | None = None
@@ -135,6 +133,40 @@ class Collect(WithTeacher, OnRay):
     """How far from the noise the one pass is made, from 0 to 1; by default the recipe chooses."""
     batch_size: int | None = None
     """The most chunks in one pass of the teacher. It is halved when memory runs out."""
+
+    def sampling(self) -> dict[str, Any]:
+        """The options that ``collect`` and ``distill`` share."""
+        return {name: getattr(self, name) for name in (*Sampling.__annotations__, "seed")}
+
+
+@dataclass(kw_only=True)
+class Distill(Sampling):
+    """Make a one-pass policy from a teacher, with observations, an environment or both. It resumes."""
+
+    out: Path
+    """A new folder for the policy."""
+    observations: tuple[str, ...] = ()
+    """As for collect."""
+    env: str | None = None
+    """A Gymnasium id, or module:function or file.py:function, in which to run the student."""
+    env_kwargs: str = "{}"
+    """The environment's arguments, as JSON."""
+    bank: Path | None = None
+    """Where the teacher's samples are kept; by default OUT-bank. Delete it once you are done."""
+    covariance: str | None = None
+    """A single Gaussian that is markov, diagonal or full."""
+    num_envs: int = 4
+    """Environments that run side by side."""
+
+
+@dataclass(kw_only=True)
+class Collect(Sampling, OnRay):
+    """Sample a teacher at some observations, into a bank. Run it again to resume."""
+
+    observations: tuple[str, ...]
+    """HDF5 files, LeRobot datasets or folders of them; or one .npy, .npz, .zarr or module:function."""
+    out: Path
+    """The bank's folder."""
 
 
 @dataclass(kw_only=True)
@@ -148,7 +180,9 @@ class Fit(Run):
     recipe: str = "default"
     """default or paper."""
     covariance: str | None = None
-    """markov, diagonal or full; by default the recipe's."""
+    """A single Gaussian that is markov, diagonal or full."""
+    components: int | None = None
+    """As for collect."""
     samples: int | None = None
     """For the paper's recipe, how many of each context's samples to use, if not 384."""
     device: str = "cpu"

@@ -18,6 +18,7 @@ from gar_gym.cli import loading
 from gar_gym.cli.arguments import Bench
 from gar_gym.distillation import RECIPES, distill
 from gar_gym.distillation.optimization import Schedule
+from gar_gym.distillation.recipes import DEFAULT_COMPONENTS
 from gar_gym.distillation.sources import Source
 from gar_gym.evaluation.speed import speed_ups, stages
 from gar_gym.policies.gar import GARPolicy
@@ -45,7 +46,9 @@ def time_teacher(teacher: Teacher, arguments: Bench) -> dict[str, Any]:
         policy = GARPolicy.from_pretrained(arguments.policy, teacher)
     else:  # latency depends on the readouts' shapes, not on how well they were fitted
         brief = replace(RECIPES["default"], samples=2, schedule=Schedule(evaluate_every=1, max_updates=1))
-        policy = distill(teacher, join(contexts[:4]), recipe=brief, progress=False)
+        policy = distill(
+            teacher, join(contexts[:4]), recipe=brief, components=DEFAULT_COMPONENTS, progress=False
+        )
     names: Sequence[str] | None = arguments.interfaces
     if names is None:
         names = tuple(name for name, (_, package) in _INTERFACES.items() if find_spec(package))

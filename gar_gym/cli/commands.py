@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections import deque
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import singledispatch
@@ -21,6 +22,7 @@ from gar_gym.cli.arguments import (
     Collect,
     Demo,
     Diagnose,
+    Distill,
     Evaluate,
     Finetune,
     Fit,
@@ -29,7 +31,8 @@ from gar_gym.cli.arguments import (
     Serve,
     Verify,
 )
-from gar_gym.distillation import Bank, collect, fit
+from gar_gym.distillation import Bank, collect, distill, fit
+from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.sources import Source
 from gar_gym.evaluation import compare, suite
 from gar_gym.evaluation.results import RESULTS, read_results, summarize, write_results
@@ -126,20 +129,41 @@ def _serve(arguments: Serve) -> dict[str, Any]:
 
 
 @run.register
+def _distill(arguments: Distill) -> dict[str, Any]:
+    out, options = arguments.out, arguments.sampling()
+    bank = arguments.bank or out.resolve().with_name(f"{out.resolve().name}-bank")
+    env_options = loading.load_options("--env-kwargs", arguments.env_kwargs)
+    if not (arguments.observations or arguments.env):
+        raise ValueError("Give --observations, --env or both.")
+    if env_options and not arguments.env:
+        raise ValueError("--env-kwargs goes with --env.")
+    if bank.resolve().is_relative_to(out.resolve()):
+        raise ValueError("--bank must lie outside --out, which holds the policy alone.")
+    with storage.new_folder(out) as scratch:
+        teacher = loading.load_teacher(arguments)
+        if arguments.observations:
+            options["observations"] = loading.load_observations(arguments.observations, teacher)
+        if arguments.env:
+            options |= {"env": loading.load_env(arguments.env, env_options), "num_envs": arguments.num_envs}
+        readouts = distill(teacher, bank=bank, covariance=arguments.covariance, **options).readouts
+        readouts.write(scratch, readouts.origin)
+    return {**describe(out), "bank": str(bank)}
+
+
+@run.register
 def _collect(arguments: Collect) -> dict[str, Any]:
     teacher = loading.load_teacher(arguments)
     observations = loading.load_observations(arguments.observations, teacher)
-    options = {
-        name: getattr(arguments, name)
-        for name in ("recipe", "selection", "contexts", "samples", "probe_time", "seed", "batch_size")
-    }
-    collect(teacher, observations, arguments.out, cluster=loading.load_cluster(arguments), **options)
+    cluster = loading.load_cluster(arguments)
+    collect(teacher, observations, arguments.out, cluster=cluster, **arguments.sampling())
     return describe(arguments.out)
 
 
 @run.register
 def _fit(arguments: Fit) -> dict[str, Any]:
-    options = {name: getattr(arguments, name) for name in ("recipe", "covariance", "samples", "seed")}
+    options = {
+        name: getattr(arguments, name) for name in ("recipe", "covariance", "components", "samples", "seed")
+    }
     with storage.new_folder(arguments.out) as scratch:
         readouts = fit(arguments.bank, device=loading.load_device(arguments.device), **options)
         readouts.write(scratch, readouts.origin)
@@ -193,8 +217,9 @@ def describe(folder: Path) -> dict[str, Any]:
     """What ``folder`` holds. Its files are opened, so that damage shows."""
     if (folder / "policy.json").is_file():
         readouts = Readouts.load(folder)
-        layout = readouts.teacher["layout"]
-        kind, facts = "policy", {**readouts.architecture, "layout": layout, **readouts.summary}
+        facts = {**readouts.architecture, **readouts.acting, "layout": readouts.teacher["layout"]}
+        facts.pop("mixture", None)
+        kind, facts = "policy", {**facts, **readouts.summary}
     elif (folder / "bank.json").is_file():
         bank = Bank(folder)
         facts = {
@@ -205,6 +230,9 @@ def describe(folder: Path) -> dict[str, Any]:
             {**facts, "layout": bank.teacher["layout"], "missing_shards": bank.missing_shards()},
         )
         if not facts["missing_shards"]:
+            if bank.pass_plan:
+                facts["passes"] = len(bank.pass_plan.times)
+                deque((each for split in (Split.FITTING, Split.TUNING) for each in bank.passes(split)), 0)
             facts["shards"] = sum(1 for _ in bank.shards())
     elif (folder / "teacher.json").is_file():
         parameters = sum(parameter.numel() for parameter in FlowTransformer.load(folder).parameters())

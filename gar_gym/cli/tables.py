@@ -61,6 +61,14 @@ def describe(result: Mapping[str, Any]) -> list[Table]:
             tables.append(errors(title, {result["covariance"]: value}))
             for name, text in _diagnosis(value).items():
                 facts.add_row(name, text)
+        elif key == "component_fit":
+            verdict = "" if value["kept"] else ", which is too little gain: this is a single Gaussian"
+            facts.add_row("components' error", f"{value['error_share']:.0%} of the mean's{verdict}")
+        elif key == "temperature_trial":
+            scores = value["scores"]
+            rows = [[name, *(f"{score:,.3f}" for score in each.values())] for name, each in scores.items()]
+            headers = ["temperature", *(name.replace("_", " ") for name in scores["1"])]
+            tables.append(table(f"{value['episodes']} episodes at each temperature", headers, rows))
         elif key != "optimization":
             facts.add_row(key.replace("_", " "), _plain(value))
     return [facts, *tables]

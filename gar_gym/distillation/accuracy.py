@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gar_gym.distillation.bank import Bank
 from gar_gym.distillation.contexts import Split
+from gar_gym.distributions import Gaussian
 from gar_gym.readouts import Readouts
 
 _LEVELS = (50, 90, 99)
@@ -78,14 +79,38 @@ def hollow(samples: Float[Tensor, "contexts samples d"]) -> Bool[Tensor, " conte
 @torch.no_grad()
 def needs_float64(readouts: Readouts, banks: Sequence[Bank]) -> bool:
     """Whether rounding a chunk to float32 would move its density, as when large actions have fine noise."""
-    coordinates, generator, lost = readouts.coordinates, torch.Generator().manual_seed(0), []
-    for shard in (shard for bank in banks for shard in bank.shards(Split.TUNING)):
-        gaussian, scale = readouts(shard.features, shard.one_step)[0], coordinates.motion(shard.scale)
-        offset = coordinates.motion(shard.offset.expand_as(shard.one_step))
+    coordinates, generator = readouts.coordinates, torch.Generator().manual_seed(0)
+
+    def lost(gaussian: Gaussian, scale: Tensor, offset: Tensor) -> Tensor:
+        scale, offset = coordinates.motion(scale), coordinates.motion(offset + torch.zeros_like(scale))
         noise = torch.randn(gaussian.loc.shape, generator=generator, dtype=torch.float32)
         chunk = torch.addcmul(offset, scale, gaussian.loc + gaussian.color(noise))
-        lost.append(0.5 * (gaussian.whiten((chunk - offset) / scale - gaussian.loc) - noise).square().sum(1))
-    return not torch.cat(lost).mean() <= _MOST_LOST
+        return (
+            0.5
+            * (gaussian.whiten((chunk - offset) / scale - gaussian.loc) - noise).square().sum(-1).flatten()
+        )
+
+    shards = (shard for bank in banks for shard in bank.shards(Split.TUNING))
+    losses = [[lost(readouts(s.features, s.one_step)[0], s.scale, s.offset) for s in shards]]
+    if (mixture := readouts.mixture) is not None:
+        passes = next(banks[0].passes(Split.TUNING))
+        gaussian, _ = mixture(*mixture.prepare(passes.features(), passes.end, passes.cues), coordinates)
+        losses.append([lost(gaussian, passes.scale, passes.offset)])
+    return not all(torch.cat(each).mean() <= _MOST_LOST for each in losses)
+
+
+@torch.no_grad()
+def distance_to_samples(readouts: Readouts, banks: Sequence[Bank]) -> float:
+    """The median RMS distance from the Gaussian's mean to the teacher's samples, at the tuning contexts."""
+    distances = [
+        (
+            readouts.coordinates.motion(shard.samples)
+            - readouts(shard.features, shard.one_step)[0].loc[:, None]
+        )
+        for bank in banks
+        for shard in bank.shards(Split.TUNING)
+    ]
+    return float(torch.cat([each.square().mean(-1).sqrt().flatten() for each in distances]).median())
 
 
 @torch.no_grad()

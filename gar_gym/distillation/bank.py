@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from gar_gym.distillation.contexts import Split
+from gar_gym.distillation.passes import MOST_PASSES, Passes, PassPlan
 from gar_gym.support import storage
 from gar_gym.support.jobs import Job
 from gar_gym.teachers.format_1 import migrated
@@ -50,8 +51,21 @@ def shard_path(folder: Path, split: Split, first: int) -> Path:
     return folder / f"{split.name.lower()}-{first:07d}.safetensors"
 
 
+def passes_path(shard: Path) -> Path:
+    """Where a mixture's passes lie, beside a shard."""
+    return shard.with_suffix(".passes.safetensors")
+
+
+def passes_each(split: Split, samples: int) -> int:
+    """How many passes a context of a mixture's bank has. A fitting one's last is that of a cool sample."""
+    return 0 if split is Split.EVALUATION else min(samples, MOST_PASSES) + (split is Split.FITTING)
+
+
 def bank_job(folder: Path, identity: Mapping[str, Any]) -> Job:
-    return Job(folder, "bank", identity, lambda earlier: {**earlier, "teacher": migrated(earlier["teacher"])})
+    def migrate(earlier: dict[str, Any]) -> dict[str, Any]:
+        return {"mixture_passes": 0, **earlier, "teacher": migrated(earlier["teacher"])}
+
+    return Job(folder, "bank", identity, migrate)
 
 
 class Bank:
@@ -65,6 +79,7 @@ class Bank:
             self.layout = ActionLayout.from_dict(self.teacher["layout"])
             self.noise_scheme: str = manifest["noise_scheme"]
             self.probe_time = float(manifest["probe_time"])
+            self.pass_plan = PassPlan(**manifest["pass_plan"]) if manifest.get("mixture_passes") else None
             self.counts, self.samples, self._shard_sizes = (
                 {split: whole_number(key, manifest[key][split.name.lower()], minimum) for split in Split}
                 for key, minimum in (("contexts", 0), ("samples", 2), ("shard_size", 1))
@@ -77,10 +92,14 @@ class Bank:
     def teacher_samples(self) -> int:
         """How many chunks the teacher drew for it, in all."""
         kept = sum(self.counts[split] * self.samples[split] for split in Split)
-        return kept + self.manifest.get("trial_samples", 0)
+        cool = self.counts[Split.FITTING] if self.pass_plan else 0
+        return kept + cool + self.manifest.get("trial_samples", 0)
 
     def subset(self, contexts: int, samples: int) -> Bank:
-        """A view with so many evenly spaced fitting contexts, and only the first samples at each."""
+        """A view with so many evenly spaced fitting contexts, and only the first samples at each.
+
+        It serves a single Gaussian.
+        """
         return _Subset(self, contexts, samples)
 
     def missing_shards(self) -> int:
@@ -118,6 +137,21 @@ class Bank:
                         raise ValueError("its tensors differ in size")
                 yield shard
 
+    def passes_each(self, split: Split) -> int:
+        return passes_each(split, self.samples[split])
+
+    def passes(self, split: Split) -> Iterator[Passes]:
+        """Read what a mixture is fitted to, a shard at a time."""
+        for first in self._firsts(split):
+            tensors = storage.read_tensors(path := passes_path(shard_path(self.folder, split, first)))
+            shape = min(self._shard_sizes[split], self.counts[split] - first), self.passes_each(split)
+            with storage.reading(path):
+                passes = Passes(**tensors)
+                parts = passes.deviation, passes.end, passes.cues, passes.samples
+                if any(part.shape[:2] != shape for part in parts):
+                    raise ValueError("its tensors do not match bank.json")
+            yield passes
+
     def _firsts(self, split: Split) -> range:
         return range(0, self.counts[split], self._shard_sizes[split])
 
@@ -139,6 +173,7 @@ class _Subset(Bank):
                 f"The bank has {most} fitting contexts with {deepest} samples{', in pairs' * paired}; "
                 f"it cannot give {contexts} with {samples}."
             )
+        self.pass_plan = None
         self._whole, self._kept = whole, torch.arange(contexts) * most // contexts
         self._columns = torch.arange(samples)
         if paired:

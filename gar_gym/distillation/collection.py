@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from gar_gym.distillation.bank import Bank, Shard, bank_job, by_name, shard_path
+from gar_gym.distillation.bank import Bank, Shard, bank_job, by_name, passes_each, passes_path, shard_path
 from gar_gym.distillation.collector import SELECTION, Collector, stream
 from gar_gym.distillation.contexts import Split, select_contexts
+from gar_gym.distillation.passes import Passes
 from gar_gym.distillation.recipes import Recipe, resolve
 from gar_gym.distillation.selections import Selection, require_one_choice, selected_rows
 from gar_gym.distillation.sources import Source
@@ -25,7 +27,7 @@ from gar_gym.teachers.thresholds import require_clear_thresholds
 from gar_wrappers.identity import differences
 from gar_wrappers.layout import whole_number
 
-_SHARD_CONTEXTS, _SHARD_FLOATS = 256, 4_000_000
+_SHARD_CONTEXTS, _SHARD_FLOATS, _SHARD_POSITIONS = 256, 4_000_000, 32_768
 _RANDOM_DATASET = (
     "The dataset gives other values each time that a row is read. To resume, seed its augmentation in "
     "the same way before each run, or turn it off."
@@ -43,6 +45,8 @@ def collect(
     contexts: int | None = None,
     samples: int | None = None,
     probe_time: float | None = None,
+    components: int | None = None,
+    passes: int | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     cluster: Cluster | None = None,
@@ -57,7 +61,8 @@ def collect(
         episodes: Each observation's demonstration, so that none supplies both fitting and held-out contexts.
             Without it, contiguous blocks of observations are held out.
         selection: Take the paper's contexts, ``"libero"`` or ``"robocasa"``, from ``read_demonstrations``.
-        contexts, samples, probe_time: Override the recipe's.
+        contexts, samples, probe_time, passes: Override the recipe's.
+        components: 1 leaves out the passes that only a mixture needs. Any other count serves every mixture.
         batch_size: The most chunks in one call of the network. By default 256, or 4,096 on a GPU. It is
             halved whenever memory runs out.
         cluster: Spread the shards over Ray. Its workers must see the teacher's and the observations' files.
@@ -65,10 +70,11 @@ def collect(
         notes: JSON to keep in ``bank.json``.
     """
     require_teacher(teacher)
-    recipe, out = (
-        resolve(recipe, teacher.sampler.passes, contexts=contexts, samples=samples, probe_time=probe_time),
-        Path(out),
-    )
+    overrides = {"contexts": contexts, "samples": samples, "components": components, "passes": passes}
+    recipe, out = resolve(recipe, teacher.sampler.passes, probe_time=probe_time, **overrides), Path(out)
+    is_open = recipe.components is None and recipe.passes == 1
+    if is_open and (out / "bank.json").is_file() and Bank(out).pass_plan is None:  # it goes on as it began
+        recipe = replace(recipe, components=1)
     source = Source(teacher, observations, episodes)
     collector = Collector(teacher, source, recipe, whole_number("seed", seed, minimum=0), batch_size)
     if selection is None:
@@ -80,6 +86,9 @@ def collect(
     counts = {split: len(rows[split]) for split in Split}
     draws, chunk_floats = recipe.samples_for(counts), teacher.layout.horizon * teacher.layout.dim
     sizes = {s: min(max(_SHARD_FLOATS // (draws[s] * chunk_floats), 1), _SHARD_CONTEXTS) for s in Split}
+    for split in (Split.FITTING, Split.TUNING) if collector.passes else ():
+        positions = collector.passes * passes_each(split, draws[split]) * teacher.layout.execute
+        sizes[split] = min(sizes[split], max(_SHARD_POSITIONS // positions, 1))
     observed = source.identity(np.concatenate(list(rows.values())), progress)
     pieces = [(split, first) for split in Split for first in range(0, counts[split], sizes[split])]
 
@@ -99,15 +108,18 @@ def collect(
         "noise_scheme": recipe.noise_scheme,
         **({} if collector.chooses else {"probe_time": collector.probe_time}),
         "probe_is_chosen": collector.chooses,
+        "mixture_passes": collector.passes,
         "seed": collector.seed,
     }
     job = bank_job(out, identity)
 
     watch = teacher.watch()
 
-    def make(piece: tuple[Split, int], advance: Callable[[int], None] = lambda _: None) -> Shard:
+    def make(
+        piece: tuple[Split, int], advance: Callable[[int], None] = lambda _: None
+    ) -> tuple[Shard, Passes | None]:
         split, first = piece
-        return collector.shard(rows[split][first : first + sizes[split]], draws[split], advance)
+        return collector.shard(rows[split][first : first + sizes[split]], draws[split], advance, split)
 
     with storage.sole_writer(out):
         earlier = _resumed(job, collector, rows[Split.FITTING], [shard_path(out, *piece) for piece in pieces])
@@ -115,6 +127,7 @@ def collect(
         trial = (
             collector.choose_probe(rows, left(draws), progress) if collector.chooses and not earlier else {}
         )
+        plan = {"pass_plan": asdict(collector.plan(collector.probe_time))} if collector.passes else {}
         with progress_bar("Sampling the teacher", sum(counts.values()), progress) as advance:
             advance(sum(counts.values()) - left(dict.fromkeys(Split, 1)))
             made = (
@@ -122,12 +135,14 @@ def collect(
                 if cluster
                 else ((p, make(p, advance)) for p in pieces)
             )
-            for piece, shard in made:
+            for piece, (shard, own_passes) in made:
                 if not watch.is_quiet() and differences(identity["teacher"], fingerprint(teacher)):
                     raise ValueError("The teacher changed while it was being sampled. Is it being trained?")
                 if not job.has_begun:
                     require_clear_thresholds(teacher.layout, shard.decoded().numpy(), "The teacher's outputs")
-                job.begin(origin=teacher.origin, **trial, **(notes or {}))
+                job.begin(origin=teacher.origin, **trial, **plan, **(notes or {}))
+                if own_passes is not None:  # first, since it is the shard that marks the piece as done
+                    storage.write_tensors(passes_path(shard_path(out, *piece)), vars(own_passes))
                 storage.write_tensors(shard_path(out, *piece), vars(shard))
                 advance(len(shard.row) if cluster else 0)
     return Bank(out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from gar_gym.distillation import probe_choice
-from gar_gym.distillation.bank import Shard
+from gar_gym.distillation.bank import Shard, passes_each
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.forecast import forecast
+from gar_gym.distillation.passes import MOST_PASSES, Passes, PassPlan, packed
 from gar_gym.distillation.plausibility import require_plausible_teacher
 from gar_gym.distillation.recipes import Recipe
 from gar_gym.distillation.sources import CONTEXTS_IN_MEMORY, Source, groups_of
@@ -29,7 +31,7 @@ from gar_gym.teachers.verification import require_passed, verify
 from gar_wrappers.layout import whole_number
 
 # Independent random streams under one seed.
-SELECTION, _PROBE, _SAMPLES = range(3)
+SELECTION, _PROBE, _SAMPLES, _COOL = range(4)
 # The most contexts on which a teacher is checked before it is sampled, and a bank before it is resumed.
 _CHECKED = 8
 
@@ -55,6 +57,12 @@ class Collector:
         self.chooses = recipe.probe_time is None and not sampler.is_flow and len(sampler.probe_times) > 1
         probe = torch.from_numpy(stream(seed, _PROBE).standard_normal(teacher.x_shape, np.float32))
         self.probe = torch.zeros_like(probe) if self.antithetic else probe
+        self.passes = 0 if recipe.components == 1 else recipe.passes
+        if self.passes > 1 and not self.chooses:
+            self.plan(self.probe_time)  # which refuses a sampler that has no later step
+
+    def plan(self, time: float, passes: int | None = None) -> PassPlan:
+        return PassPlan.of(self.teacher, time, passes or self.passes)
 
     def require_sound_teacher(self, rows: Int[np.ndarray, " contexts"], extent: np.ndarray | None) -> None:
         """Verify it on pairs of these contexts, and see that its spread is not absurd."""
@@ -77,15 +85,24 @@ class Collector:
     def choose_probe(self, rows: Mapping[Split, np.ndarray], samples: int, progress: bool) -> dict[str, Any]:
         """Set ``probe_time`` by a trial, and return what the bank records of that."""
         teacher, count = self.teacher, probe_choice.trial_contexts(samples, self.teacher.layout.execute)
-        times = _evenly(np.array(teacher.sampler.probe_times, float), probe_choice.MOST_CANDIDATES).tolist()
+        steps = np.sort(np.array(teacher.sampler.probe_times, float))[: -1 if self.passes > 1 else None]
+        times = _evenly(steps, probe_choice.MOST_CANDIDATES).tolist()
+        plans = [self.plan(time, 1) for time in times] if self.passes else []
         fitting = _evenly(rows[Split.FITTING], count)
         tried = np.concatenate([fitting, _evenly(rows[Split.TUNING], count // 4)])
 
-        def outputs(batch: Batch, noise: Tensor, max_rows: int) -> list[Tensor]:
-            condition = teacher.condition(batch)
-            mean = teacher.sample(batch, noise, condition, max_rows).mean(1)
-            passes = (teacher.probe(batch, self.probe, time, condition) for time in times)
-            return [part.cpu() for features, end in passes for part in (features, mean - end)]
+        def outputs(batch: Batch, group: np.ndarray, max_rows: int) -> list[Tensor]:
+            """For each candidate, what a readout would read, and what it would have to add."""
+            condition, noise, columns = teacher.condition(batch), self._noise(group, 2), []
+            chunks = teacher.sample(batch, noise, condition, max_rows)
+            for plan in plans:  # a mixture's readouts aim at each sample, and are told its noise
+                features, end = teacher.passes(batch, plan.starts(self._drawn(noise)), plan.times, condition)
+                told = plan.sums(self._drawn(noise))[:, :, teacher.layout.executed_steps(teacher.x_shape[0])]
+                columns += [torch.cat([features, told.to(features)], -1)[:, 0], (chunks - end)[:, 0]]
+            for time in () if plans else times:
+                features, end = teacher.probe(batch, self.probe, time, condition)
+                columns += [features, chunks.mean(1) - end]
+            return [column.cpu() for column in columns]
 
         with progress_bar("Choosing the step", len(tried), progress) as advance:
             columns = batched(self._columns(outputs, tried, 2, advance), 2)
@@ -104,7 +121,7 @@ class Collector:
             with storage.reading(paths[place]):
                 earlier = Shard(**tensors)
                 at, samples = (number * 37) % len(earlier.row), earlier.samples.shape[1]
-            now = self.shard(earlier.row[at, None].numpy(), samples, lambda _: None)
+            now, _ = self.shard(earlier.row[at, None].numpy(), samples, lambda _: None)
             share = 1e-3 if self.teacher.is_precise and self.teacher.device.type == "cpu" else 0.05
             for name in ("features", "samples", "offset"):
                 ours, theirs = getattr(now, name)[0], getattr(earlier, name)[at]
@@ -128,44 +145,78 @@ class Collector:
                 self.batch_size = most // 2
 
     def shard(
-        self, rows: Int[np.ndarray, " contexts"], samples: int, advance: Callable[[int], None]
-    ) -> Shard:
-        columns = self._columns(self._outputs, rows, samples, advance)
+        self,
+        rows: Int[np.ndarray, " contexts"],
+        samples: int,
+        advance: Callable[[int], None],
+        split: Split | None = None,
+    ) -> tuple[Shard, Passes | None]:
+        """Given the ``split``, a mixture's passes come with it."""
+        count = passes_each(split, samples) if self.passes and split is not None else 0
+        outputs = partial(self._outputs, samples, self.plan(self.probe_time) if count else None, count)
+        columns, scale = (
+            list(self._columns(outputs, rows, samples + (count > samples), advance)),
+            self.teacher.scale.cpu(),
+        )
         episodes = rows if self.source.episodes is None else self.source.episodes[rows]
         labels = (torch.tensor(label, dtype=torch.int64) for label in (rows, episodes))
-        return Shard(*(*columns, *labels, self.teacher.scale.cpu(), self.probe))
+        shard = Shard(*(*columns[:5], *labels, scale, self.probe))
+        return shard, Passes(*(*columns[5:], shard.offset[:, None], scale)) if count else None
 
     def _columns(
         self,
-        outputs: Callable[[Batch, Tensor, int], list[Tensor]],
+        outputs: Callable[[Batch, np.ndarray, int], list[Tensor]],
         rows: Int[np.ndarray, " contexts"],
         samples: int,
         advance: Callable[[int], None],
     ) -> Iterator[Tensor]:
-        """Each of ``outputs(batch, noise, max_rows)``, over all the rows, a few at a time."""
+        """Each of ``outputs(batch, its rows, max_rows)``, over all the rows, a few at a time."""
         parts: list[list[Tensor]] = []
 
         def remaining(most: int) -> None:
             done = sum(len(part[0]) for part in parts)
             groups = groups_of(rows[done:], min(max(most // samples, 1), CONTEXTS_IN_MEMORY))
             for group, batch in zip(groups, self.source.prefetched(groups), strict=True):
-                parts.append(outputs(batch, self._noise(group, samples), most))
+                parts.append(outputs(batch, group, most))
                 advance(len(group))
 
         self._within_memory(remaining)
         return map(torch.cat, zip(*parts, strict=True))
 
-    def _outputs(self, batch: Batch, noise: Tensor, max_rows: int) -> list[Tensor]:
-        teacher, (contexts, samples) = self.teacher, noise.shape[:2]
+    def _outputs(
+        self, samples: int, plan: PassPlan | None, count: int, batch: Batch, rows: np.ndarray, max_rows: int
+    ) -> list[Tensor]:
+        """A shard's columns; and with a ``plan``, those of ``count`` passes at each context."""
+        teacher, noise = self.teacher, self._drawn(self._noise(rows, samples))
+        temperature = noise.new_ones(noise.shape[:2])
+        if count > (warm := min(samples, MOST_PASSES)):
+            cool, own = self._cool_noise(rows)
+            noise, temperature = torch.cat([noise, own], 1), torch.cat([temperature, cool], 1)
         condition = teacher.condition(batch)
         features, one_step = teacher.probe(batch, self.probe, self.probe_time, condition)
-        if not features.isfinite().all():
-            raise ValueError("The teacher's features, the projection's input, contain NaN or infinity.")
         chunks, offset = teacher.sample(batch, noise, condition, max_rows), teacher.units(batch)[1]
-        starts = noise.reshape(contexts, samples, -1, *teacher.x_shape)[:, :, 0]
-        draws = starts[:, : samples // 2 if self.antithetic else 0, :, : teacher.layout.dim]
-        outputs = features, one_step, chunks, draws, offset.expand(contexts, -1, -1)
+        draws = noise[:, : samples // 2 if self.antithetic else 0, 0, :, : teacher.layout.dim]
+        outputs = [features, one_step, chunks[:, :samples], draws, offset.expand(len(rows), -1, -1)]
+        if plan is not None:
+            kept = [*range(warm), *range(samples, noise.shape[1])]
+            features, ends = teacher.passes(
+                batch, plan.starts(noise[:, kept]), plan.times, condition, max_rows
+            )
+            cues = plan.cues(noise[:, kept], temperature[:, kept])
+            outputs += [*packed(features), ends[..., -teacher.layout.dim :], cues, chunks[:, kept]]
+        if not (outputs[0].isfinite().all() and features.isfinite().all()):
+            raise ValueError("The teacher's features, the projection's input, contain NaN or infinity.")
         return [output.to("cpu", copy=True) for output in outputs]
+
+    def _drawn(self, noise: Tensor) -> Float[Tensor, "contexts samples draws horizon noise_dim"]:
+        return noise.reshape(*noise.shape[:2], -1, *self.teacher.x_shape)
+
+    def _cool_noise(self, rows: np.ndarray) -> tuple[Float[Tensor, "contexts 1"], Tensor]:
+        """A temperature for each context, and one noise at it. Half are zero, which gives the mode."""
+        streams = [stream(self.seed, _COOL, row) for row in rows.tolist()]
+        cool = torch.tensor([[max(rng.uniform(-1, 1), 0)] for rng in streams], dtype=torch.float32)
+        noise = np.stack([rng.standard_normal((1, *self.teacher.noise_shape), np.float32) for rng in streams])
+        return cool, cool[..., None, None, None] * self._drawn(torch.from_numpy(noise))
 
     def _noise(self, rows: np.ndarray, samples: int) -> Float[Tensor, "contexts samples *noise_shape"]:
         """Each context has its own stream, so its noise does not depend on batching or resuming."""

@@ -11,9 +11,11 @@ import torch
 from gar_gym.distillation import paper
 from gar_gym.distillation.accuracy import held_out_summary, needs_float64
 from gar_gym.distillation.bank import Bank
+from gar_gym.distillation.components import add_mixture
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.plausibility import require_plausible_fit
 from gar_gym.distillation.recipes import MAX_FULL_COORDINATES, Recipe, resolve
+from gar_gym.distillation.regression import standardize
 from gar_gym.distillation.targets import Targets, find_coordinates, gather
 from gar_gym.distributions import Gaussian
 from gar_gym.readouts import Readouts
@@ -32,6 +34,7 @@ def fit(
     *,
     recipe: str | Recipe = "default",
     covariance: str | None = None,
+    components: int | None = None,
     samples: int | None = None,
     seed: int = 0,
     device: str | torch.device = "cpu",
@@ -40,16 +43,17 @@ def fit(
     """Fit readouts to a bank, or to several of one teacher. The result is on the CPU.
 
     ``GARPolicy(teacher, readouts)`` acts with them, and ``readouts.save`` writes a policy. ``covariance``
-    overrides the recipe's, and ``samples`` how many are used at each context.
+    and ``components`` override the recipe's, and ``samples`` how many the Gaussian uses at each context.
     """
     given = [bank] if isinstance(bank, Bank | str | Path) else bank
     banks = [each if isinstance(each, Bank) else Bank(each) for each in given]
-    recipe = resolve(recipe, covariance=covariance, samples=samples)
+    recipe = resolve(recipe, covariance=covariance, components=components, samples=samples)
     seed, device = whole_number("seed", seed, minimum=0), torch.device(device)
     require_known("loss", recipe.loss, paper.LOSSES)
     if recipe.loss != "original" and recipe.loss not in recipe.head.other_losses.get(recipe.covariance, ()):
         raise ValueError(f"The loss {recipe.loss!r} is for the paper recipe's diagonal covariance only.")
     noise = _require_suitable(banks, recipe)
+    whole = banks if recipe.components != 1 and _has_passes(banks, recipe) else []
     if samples and recipe.head.antithetic:
         banks = [
             each.subset(each.counts[Split.FITTING], min(samples // 2 * 2, each.samples[Split.FITTING]))
@@ -60,23 +64,26 @@ def fit(
     architecture = recipe.network, targets.features.shape[-1], recipe.covariance, banks[0].probe_time
     with PrivateGenerator(_PAPER_SEED + seed) as generator:
         readouts = Readouts(coordinates, noise, banks[0].teacher, *architecture).to(device)
-    _standardize(readouts, targets)
+    standardize(targets.features, len(targets.fitting), readouts.feature_mean, readouts.feature_gain)
     report = head.train(
         readouts.network, coordinates, targets, recipe, _PAPER_SEED + seed, generator, progress
     )
-    factor = _average_factor(readouts, targets)
+    factor, contexts = _average_factor(readouts, targets), len(targets.fitting)
+    del targets
     readouts.requires_grad_(False).cpu()
     require_plausible_fit(readouts, banks)
-    if needs_float64(readouts, banks):
+    mixed = {"component_fit": add_mixture(readouts, whole, recipe, seed, device, progress)} if whole else {}
+    if needs_float64(readouts, whole or banks):
         readouts.double()
     readouts.origin = banks[0].manifest.get("origin")
     summary = {
         "recipe": recipe.name,
         "seed": seed,
-        "fitting_contexts": len(targets.fitting),
+        "fitting_contexts": contexts,
         "teacher_samples": sum(each.teacher_samples for each in banks),
         "held_out": held_out_summary(readouts, banks),
         "optimization": report,
+        **mixed,
     }
     readouts.record_fit(summary, factor)
     return readouts
@@ -114,17 +121,17 @@ def _require_suitable(banks: list[Bank], recipe: Recipe) -> torch.Tensor:
     return noise
 
 
-def _standardize(readouts: Readouts, targets: Targets) -> None:
-    """Take the readouts' feature statistics from the fitting rows, and apply them in place."""
-    features, count = targets.features, len(targets.fitting)
-    parts = features[:count].split(256)
-    mean = torch.stack([part.double().sum(0) for part in parts]).sum(0) / count
-    features -= readouts.feature_mean.copy_(mean)
-    spread = (torch.stack([part.square().mean(1).sum(0) for part in parts]).sum(0) / count).sqrt()
-    # A feature that barely varies here may still move at other states, so it is not magnified.
-    varies = spread > 1e-6 * mean.abs().amax(0)
-    floor = 0.1 * spread[varies].median() if varies.any() else 1.0
-    features *= readouts.feature_gain.copy_(varies / spread.clamp_min(floor))
+def _has_passes(banks: list[Bank], recipe: Recipe) -> bool:
+    """Whether a mixture can be fitted. It refuses banks that cannot give one that was asked for."""
+    plans = [bank.pass_plan for bank in banks]
+    if plans[0] and plans.count(plans[0]) == len(plans) and len(plans[0].times) >= recipe.passes:
+        return True
+    if recipe.components or recipe.passes > 1 or any(plan and len(plan.times) > 1 for plan in plans):
+        raise ValueError(
+            "A mixture needs whole banks that were all collected for one, with the same passes=. Collect "
+            "again without components=1, or fit with components=1."
+        )
+    return False
 
 
 @torch.no_grad()

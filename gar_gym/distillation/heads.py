@@ -20,6 +20,7 @@ class Head:
         train: Fits the network to that.
         probe_time: How far along a flow its one pass is made.
         antithetic: Whether it takes any number of pairs ``ε, -ε``, or so many independent samples.
+        mixes: Whether narrow components can be added to it.
         margins: Whether contexts keep away from the ends of their episodes.
         dense: The covariances that it fits as whole matrices.
         other_losses: For a covariance, the losses beside the original one.
@@ -29,6 +30,7 @@ class Head:
     train: Callable[..., dict[str, Any]]
     probe_time: float
     antithetic: bool = True
+    mixes: bool = True
     margins: bool = False
     dense: Collection[str] = ("full",)
     other_losses: Mapping[str, Collection[str]] = field(default_factory=dict)
@@ -41,6 +43,7 @@ HEADS = {
         paper.train,
         probe_time=0.0,
         antithetic=False,
+        mixes=False,
         margins=True,
         dense=("full", "markov"),
         other_losses={"diagonal": paper.LOSSES},

@@ -18,6 +18,7 @@ from gar_gym.distillation.fitting import fit
 from gar_gym.distillation.forecast import forecast
 from gar_gym.distillation.recipes import BUDGET_PASSES, Recipe, resolve
 from gar_gym.distillation.selections import Selection, require_one_choice
+from gar_gym.distillation.temperature import try_temperatures
 from gar_gym.distillation.visits import Visits
 from gar_gym.policies import GARPolicy, TeacherPolicy
 from gar_gym.policies.base import Policy
@@ -35,6 +36,8 @@ from gar_wrappers.stepping import require_factory
 _FIRST_SHARE = 0.35
 # The students in between only have to find the states.
 _UPDATES_BETWEEN_ROUNDS = 2000
+# Simulator steps at each temperature, for each context of the recipe.
+_TRIAL_STEPS = 0.75
 
 
 def distill(
@@ -42,6 +45,8 @@ def distill(
     observations: Any = None,
     *,
     recipe: str | Recipe = "default",
+    components: int | None = None,
+    passes: int | None = None,
     covariance: str | None = None,
     episodes: Any = None,
     selection: str | Selection | None = None,
@@ -61,11 +66,16 @@ def distill(
         observations: An array ``[N, ...]``, a dict of them, or a dataset. With ``env`` they may be left out,
             and the first contexts then come from the teacher's own episodes.
         recipe: ``"default"``, ``"paper"``, or a ``Recipe``.
-        covariance, contexts, samples, probe_time: Override the recipe's.
+        components: How many fixed noises the mixture has; 1 gives a single Gaussian. By default 64, or a
+            single Gaussian if the contexts are too few to fit them.
+        passes: 2 runs the teacher's network a second time, which halves the components' error.
+        covariance, contexts, samples, probe_time: Override the recipe's. A ``covariance`` alone asks for a
+            single Gaussian.
         episodes: Each observation's demonstration, so that tuning contexts come from other ones.
         selection: Take the paper's contexts, ``"libero"`` or ``"robocasa"``, from ``read_demonstrations``.
         env: Makes a plain environment. The student is rolled out in it, and fitted again with the states that
-            it reached: as many in all as ``contexts``, from twice as many simulator steps.
+            it reached: as many in all as ``contexts``, from twice as many simulator steps. About
+            as many steps again choose a mixture's temperature.
         bank: A folder in which to keep the teacher's samples. The same call then resumes or reuses them.
         batch_size: The most chunks in one call of the teacher's network.
         num_envs: How many environments run side by side.
@@ -74,6 +84,8 @@ def distill(
     recipe = resolve(
         recipe,
         teacher.sampler.passes,
+        components=components,
+        passes=passes,
         covariance=covariance,
         contexts=contexts,
         samples=samples,
@@ -104,9 +116,9 @@ def distill(
         given = {"observations": observations, "episodes": episodes, "selection": selection}
         if env is None:
             run.add(recipe, seed, run.folder, **given)
-        else:
-            run.rounds(given, env, num_envs)
-        return run.student(recipe)
+            return run.student(recipe)
+        run.rounds(given, env, num_envs)
+        return run.tempered(run.student(recipe), env, num_envs)
 
 
 @dataclass
@@ -147,6 +159,19 @@ class _Run:
         readouts.summary["teacher_samples"] = self.teacher_samples
         return GARPolicy(self.teacher, readouts, self.seed)
 
+    def tempered(self, policy: GARPolicy, env: MakeEnv, num_envs: int) -> GARPolicy:
+        if policy.components == 1:
+            return policy
+        steps, seed = int(_TRIAL_STEPS * self.recipe.contexts), self._own_seed(self.recipe.rounds + 1)
+        trial = try_temperatures(policy, env, steps, seed, num_envs, self.progress)
+        policy = policy.with_temperature(trial["chosen"])
+        policy.readouts.summary["temperature_trial"] = trial
+        return policy
+
+    def _own_seed(self, number: int) -> int:
+        """Not the seed itself: users evaluate with that, on starts that must be new."""
+        return int(np.random.SeedSequence([self.seed, number + 1]).generate_state(1)[0])
+
     def rounds(self, given: dict[str, Any], env: MakeEnv, num_envs: int) -> None:
         """Round 0 takes the given observations, or the teacher's states. The rest take the student's."""
         recipe, teacher = self.recipe, self.teacher
@@ -163,16 +188,16 @@ class _Run:
                     self.batch_size or teacher.default_rows,
                 )
         updates = min(recipe.schedule.max_updates or _UPDATES_BETWEEN_ROUNDS, _UPDATES_BETWEEN_ROUNDS)
-        brief = replace(recipe, schedule=replace(recipe.schedule, max_updates=updates))
+        brief = replace(
+            recipe, components=1, passes=1, schedule=replace(recipe.schedule, max_updates=updates)
+        )
         for number in range(recipe.rounds + 1):
             folder = self.folder / f"round-{number}"
             if number == 0 and given["observations"] is not None:
                 self.add(self._within_budget(number, recipe.contexts), self.seed, folder, **given)
                 continue
             policy = self.student(brief) if number else TeacherPolicy(self.teacher)
-            # Not the seed itself: users evaluate with that, on starts that must be new.
-            seed = int(np.random.SeedSequence([self.seed, number + 1]).generate_state(1)[0])
-            self._visit(number, policy, env, seed, num_envs, folder)
+            self._visit(number, policy, env, self._own_seed(number), num_envs, folder)
 
     def _visit(
         self, number: int, policy: Policy, env: MakeEnv, seed: int, num_envs: int, folder: Path

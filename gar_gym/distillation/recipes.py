@@ -12,6 +12,7 @@ from gar_gym.readouts.readouts import NETWORKS
 from gar_wrappers.layout import ActionLayout, whole_number
 
 MAX_FULL_COORDINATES = 384
+DEFAULT_COMPONENTS, MAX_COMPONENTS = 64, 1024
 _FEWEST_HELD_OUT, _MOST_EVALUATION = 30, 300
 # A budget is for samplers of up to so many passes. Dearer ones get as many passes in all.
 BUDGET_PASSES, _SMALLEST_BUDGET = 20, 12_000
@@ -28,6 +29,9 @@ class Recipe:
         budget: The most teacher chunks in all, if there is a limit.
         probe_time: How far from the noise the one pass is made, rounded to one of the teacher's steps.
             By default a flow has its head's, and for any other teacher held-out error chooses.
+        components: How many fixed noises; 1 for a single Gaussian. None gives 64, or a single Gaussian if
+            they come no nearer to held-out samples than its mean does.
+        passes: How many times a mixture runs the teacher's network at a decision, 1 or 2.
         control_variate, command_chain: Parts of the residual readouts' fit, which an ablation turns off.
         rounds: How many times the student is rolled out, given an environment.
         loss: For the paper's diagonal readouts, also ``"variance Huber"``, ``"log MSE"`` or ``"log Huber"``.
@@ -46,18 +50,57 @@ class Recipe:
     loss: str = "original"
     control_variate: bool = True
     command_chain: bool = True
+    components: int | None = 1
+    passes: int = 1
 
     def __post_init__(self) -> None:
-        for name, minimum in (("contexts", 1), ("samples", 2), ("rounds", 1)):
+        for name, minimum in (("contexts", 1), ("samples", 2), ("rounds", 1), ("passes", 1)):
             object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
         if self.probe_time is not None and not 0 <= self.probe_time <= 1:
             raise ValueError(f"probe_time must lie from 0 at the noise to 1, got {self.probe_time}.")
+        self._require_sound_mixture()
         choices = NETWORKS[self.network].COVARIANCES
         if self.covariance not in choices:
             raise ValueError(
                 f"The {self.name} recipe has no covariance {self.covariance!r}. "
                 f"Choose from: {', '.join(choices)}."
             )
+
+    def _require_sound_mixture(self) -> None:
+        if self.components is not None:
+            object.__setattr__(self, "components", count := whole_number("components", self.components))
+            if count > MAX_COMPONENTS:
+                raise ValueError(f"components must be at most {MAX_COMPONENTS:,}, got {count:,}.")
+        if self.passes > 2:
+            raise ValueError(f"passes must be 1 or 2, got {self.passes}.")
+        if not self.head.mixes and (self.components not in (1, None) or self.passes > 1):
+            raise ValueError(
+                f"The {self.name} recipe is one Gaussian in one pass; a mixture needs the default."
+            )
+        if self.components == 1 and self.passes > 1:
+            raise ValueError(
+                "passes=2 refines the components of a mixture, so it cannot go with components=1."
+            )
+        if not self.head.mixes:
+            object.__setattr__(self, "components", 1)
+
+    @property
+    def cool_samples(self) -> int:
+        """How many more samples a fitting context gets, from less noise than the teacher's."""
+        return int(self.components != 1)
+
+    @property
+    def component_schedule(self) -> Schedule:
+        """A regression has no sampling noise to average out, so it needs less decay."""
+        own = self.schedule
+        return replace(
+            own,
+            batch_size=2 * own.batch_size,
+            weight_decay=0.4 * own.weight_decay,
+            tolerance=max(own.tolerance, 3e-3),
+            evaluate_every=max(own.evaluate_every * 3 // 2, 1),
+            max_updates=own.max_updates and max(own.max_updates * 3 // 4, 1),
+        )
 
     @property
     def head(self) -> Head:
@@ -79,7 +122,7 @@ class Recipe:
         evaluation = max(min(wanted, self.budget // (4 * self.samples)), 1)
         pairs = (self.budget - evaluation * self.samples) // 2
         tuning = max(min(max(self.contexts // 10, _FEWEST_HELD_OUT), pairs // 11), 1)
-        fitting = max(min(self.contexts, pairs - tuning), 1)
+        fitting = max(min(self.contexts, 2 * (pairs - tuning) // (2 + self.cool_samples)), 1)
         return {Split.FITTING: fitting, Split.TUNING: tuning, Split.EVALUATION: evaluation}
 
     def samples_for(self, counts: dict[Split, int]) -> dict[Split, int]:
@@ -87,7 +130,7 @@ class Recipe:
         step = 2 if self.head.antithetic else 1
         full = learning = self.samples // step * step
         if self.budget:
-            spare = self.budget - full * counts[Split.EVALUATION]
+            spare = self.budget - full * counts[Split.EVALUATION] - self.cool_samples * counts[Split.FITTING]
             learning = min(full, spare // (counts[Split.FITTING] + counts[Split.TUNING]) // step * step)
             if learning < 2:
                 raise ValueError(
@@ -114,6 +157,7 @@ RECIPES = {
         samples=30,
         covariance="markov",
         budget=192_000,
+        components=None,
         schedule=Schedule(
             learning_rate=2e-3,
             weight_decay=0.5,
@@ -132,17 +176,27 @@ RECIPES = {
 }
 
 
-def resolve(recipe: str | Recipe, passes: int = 1, **overrides: Any) -> Recipe:
-    """The recipe, with each override that is not None. A named one's budget shrinks for many ``passes``."""
+def resolve(recipe: str | Recipe, steps: int = 1, **overrides: Any) -> Recipe:
+    """The recipe, with each override that is not None. A named one's budget shrinks for many ``steps``.
+
+    Whoever names a covariance, and no mixture, means a single Gaussian.
+    """
     if not isinstance(recipe, Recipe):
         if recipe not in RECIPES:
             raise ValueError(f"Unknown recipe {recipe!r}. Choose from: {', '.join(RECIPES)}.")
         recipe = RECIPES[recipe]
-        if recipe.budget and passes > BUDGET_PASSES:
-            budget = max(recipe.budget * BUDGET_PASSES // passes, _SMALLEST_BUDGET)
+        if recipe.budget and steps > BUDGET_PASSES:
+            budget = max(recipe.budget * BUDGET_PASSES // steps, _SMALLEST_BUDGET)
             recipe = replace(recipe, budget=budget, contexts=min(recipe.contexts, budget // 3))
     if recipe.budget and (samples := overrides.get("samples")):  # asking for more raises the limit with it
         overrides["budget"] = (
             recipe.budget * max(whole_number("samples", samples), recipe.samples) // recipe.samples
         )
-    return replace(recipe, **{name: value for name, value in overrides.items() if value is not None})
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    if (
+        "covariance" in overrides
+        and recipe.components is None
+        and overrides.get("passes", recipe.passes) == 1
+    ):
+        overrides.setdefault("components", 1)
+    return replace(recipe, **overrides)

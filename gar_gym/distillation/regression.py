@@ -14,6 +14,34 @@ _RIDGES = [10.0**power for power in range(-6, 3)]
 
 
 @torch.no_grad()
+def standardize(
+    features: Float[Tensor, "rows execute features"],
+    count: int,
+    mean: Float[Tensor, "execute features"],
+    gain: Float[Tensor, " features"],
+) -> None:
+    """Set ``mean`` and ``gain`` from the first ``count`` rows, and apply them in place."""
+    parts = features[:count].split(256)
+    features -= mean.copy_(torch.stack([part.double().sum(0) for part in parts]).sum(0) / count)
+    sd = (torch.stack([part.square().mean(1).sum(0) for part in parts]).sum(0) / count).sqrt()
+    # A feature that barely varies here may still move at other states, so it is not magnified.
+    varies = sd > 1e-6 * mean.abs().amax(0)
+    floor = 0.1 * sd[varies].median() if varies.any() else 1.0
+    features *= gain.copy_(varies / sd.clamp_min(floor))
+
+
+def ridge(
+    inputs: Float[Tensor, "rows inputs"], targets: Float[Tensor, "rows outputs"], count: int
+) -> Float[Tensor, "inputs outputs"]:
+    """Solve over the first ``count`` rows, with the penalty that does best on the others."""
+    ours, theirs = inputs[:count].double(), inputs[count:].double()
+    values, vectors = torch.linalg.eigh(ours.T @ ours)
+    moment, values = vectors.T @ (ours.T @ targets[:count].double()), values.clamp_min(0)[:, None]
+    slopes = (vectors @ (moment / (values + r * values.mean() + 1e-30)) for r in _RIDGES[2:])
+    return min(slopes, key=lambda slope: float((theirs @ slope - targets[count:]).square().sum())).float()
+
+
+@torch.no_grad()
 def fit_affine(
     affine: PositionAffine,
     features: Float[Tensor, "contexts execute features"],

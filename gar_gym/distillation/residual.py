@@ -28,7 +28,7 @@ SD_WEIGHT = 16.0
 # 0 leaves the principal components as they are, and 1 gives them all the same variance.
 WHITENING = 0.4
 _EPSILON = torch.finfo(torch.float32).eps
-_SURE_LATENT, _MAX_HOLD = 2.5, 20.0
+SURE_LATENT, _MAX_HOLD = 2.5, 20.0
 _ROWS_FOR_COMPONENTS, _ROWS_FOR_SLOPE = 4096, 32_768
 
 
@@ -46,7 +46,7 @@ def summarize(shard: Shard, coordinates: Coordinates, recipe: Recipe) -> dict[st
     bits = coordinates.is_on(decoded)
     return {
         "location": coordinates.with_commands(
-            shard.samples.mean(1), _SURE_LATENT * (2 * bits.float().mean(1) - 1)
+            shard.samples.mean(1), SURE_LATENT * (2 * bits.float().mean(1) - 1)
         ),
         "variance": variance.maximum(resolution.square()).clamp_min(1e-24),
         "pairs": torch.full((len(odd),), pairs),
@@ -79,15 +79,17 @@ def control_variate(
 
 
 @torch.no_grad()
-def _principal_inputs(network: ResidualNetwork, targets: Targets) -> Float[Tensor, "contexts components"]:
-    """Set the network's components, partly whitened, and return every context's inputs."""
-    flat, fitting = targets.features.flatten(1), len(targets.fitting)
+def set_principal_components(
+    network: ResidualNetwork, features: Float[Tensor, "rows execute features"], fitting: int, whitening: float
+) -> Float[Tensor, "rows components"]:
+    """Take them from the first ``fitting`` rows, partly whitened, and return every row's inputs."""
+    flat = features.flatten(1)
     sample = flat[: fitting : fitting // _ROWS_FOR_COMPONENTS + 1]
     # Components beyond half the number of contexts would only tell those contexts apart.
     rank = min(network.components.shape[1], max(len(sample) // 2, 1))
     _, singular, vectors = torch.svd_lowrank(sample, q=rank, niter=1)
     strength = singular.square() / len(sample)
-    components = vectors / (strength + 1e-4 * strength.mean() + 1e-12) ** (WHITENING / 2)
+    components = vectors / (strength + 1e-4 * strength.mean() + 1e-12) ** (whitening / 2)
     inputs = flat @ components
     size = inputs[:fitting].square().mean().sqrt().clamp_min(1e-6)
     network.components[:, :rank] = components / size
@@ -97,16 +99,14 @@ def _principal_inputs(network: ResidualNetwork, targets: Targets) -> Float[Tenso
 
 
 @torch.no_grad()
-def _set_units(
-    network: ResidualNetwork, coordinates: Coordinates, residual: Tensor, variance: Tensor
-) -> None:
+def set_units(network: ResidualNetwork, coordinates: Coordinates, residual: Tensor, variance: Tensor) -> None:
     def per_coordinate(motion: Tensor, command: float) -> Tensor:
         return coordinates.scatter(motion).where(coordinates.free, command)
 
     sd = variance.mean(0).sqrt()
     # The floor keeps a mean that is already exact from magnifying its own rounding.
     unit = coordinates.motion(residual).square().mean(0).sqrt().maximum(0.01 * sd)
-    network.location_unit.copy_(per_coordinate(unit, _SURE_LATENT))
+    network.location_unit.copy_(per_coordinate(unit, SURE_LATENT))
     network.spread_unit.copy_(per_coordinate(sd, 1.0))
     network.spread_limit.copy_(per_coordinate(1.5 * variance.amax(0).sqrt(), _MAX_HOLD))
 
@@ -121,12 +121,12 @@ class _Loss:
         location, variance, pairs = (targets.columns[name] for name in ("location", "variance", "pairs"))
         self.context = torch.repeat_interleave(pairs)  # of each pair
         self.base = targets.one_step + network.affine(targets.features).detach()
-        self.inputs = _principal_inputs(network, targets)
+        self.inputs = set_principal_components(network, targets.features, len(targets.fitting), WHITENING)
         # A teacher much narrower than the mean's error would leave its own chunks no likelihood.
         missed = coordinates.motion(location - self.base)[targets.tuning].abs().median(0).values
         floor = (0.5 * missed - variance.median(0).values.sqrt()).clamp_min(0)
         variance = self.columns["variance"] = variance.maximum(floor.square())
-        _set_units(network, coordinates, (location - self.base)[targets.fitting], variance[targets.fitting])
+        set_units(network, coordinates, (location - self.base)[targets.fitting], variance[targets.fitting])
         if not recipe.command_chain:
             network.spread_limit[:, [command.index for command in coordinates.layout.commands]] = 0
         self.mean, self.mean_unit = coordinates.motion(location), coordinates.motion(network.location_unit)

@@ -1,10 +1,11 @@
-"""The distribution of an action chunk: a Gaussian over its motion, and binary commands."""
+"""The distribution of an action chunk: a Gaussian and binary commands, or a mixture of those."""
 
 from gar_gym.distributions.chunk import ChunkDistribution
 from gar_gym.distributions.commands import Commands
 from gar_gym.distributions.coordinates import Coordinates
-from gar_gym.distributions.gaussians import DiagonalGaussian, FullGaussian, Gaussian
+from gar_gym.distributions.gaussians import DiagonalGaussian, FullGaussian, Gaussian, SharedGaussian
 from gar_gym.distributions.markov import MarkovGaussian
+from gar_gym.distributions.mixture import MixtureDistribution
 
 __all__ = [
     "ChunkDistribution",
@@ -14,4 +15,6 @@ __all__ = [
     "FullGaussian",
     "Gaussian",
     "MarkovGaussian",
+    "MixtureDistribution",
+    "SharedGaussian",
 ]

@@ -50,6 +50,11 @@ class ChunkDistribution(Distribution):
     def has_rsample(self) -> bool:  # type: ignore[override]
         return not self.coordinates.layout.commands
 
+    @property
+    def noise_shape(self) -> tuple[int, int]:
+        """Of one sample's noise, as ``from_noise`` takes it."""
+        return self.event_shape[0], self.event_shape[1]
+
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> ChunkDistribution:
         wider = ChunkDistribution(
             self.gaussian, self.commands, self.coordinates, self.scale, self.offset, self._validate_args
@@ -72,7 +77,7 @@ class ChunkDistribution(Distribution):
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Float[Tensor, "... execute dim"]:
         """A sample whose continuous coordinates carry gradients. Commands carry none."""
-        loc, shape = self.gaussian.loc, self._extended_shape(torch.Size(sample_shape))
+        loc, shape = self.gaussian.loc, (*sample_shape, *self.batch_shape, *self.noise_shape)
         return self.from_noise(torch.randn(shape, dtype=loc.dtype, device=loc.device))
 
     @property

@@ -120,6 +120,40 @@ class FullGaussian(Gaussian):
         return FullGaussian(shift + scale * self.loc, factor)
 
 
+class SharedGaussian(Gaussian):
+    """``x = loc + scale * (L z)``, where the whole batch shares ``L``, the factor of a correlation matrix."""
+
+    def __init__(
+        self,
+        loc: Float[Tensor, "*batch d"],
+        scale: Float[Tensor, "*batch d"],
+        correlation_tril: Float[Tensor, "d d"],
+    ) -> None:
+        self.loc, self.scale, self.correlation_tril = loc, scale, correlation_tril
+
+    def color(self, noise: Tensor) -> Tensor:
+        return self.scale * (noise @ self.correlation_tril.T)
+
+    def whiten(self, deviation: Tensor) -> Tensor:
+        return FullGaussian(self.loc, self.correlation_tril).whiten(deviation / self.scale)
+
+    def log_det(self) -> Tensor:
+        return self.scale.abs().log().sum(-1) + self.correlation_tril.diagonal().log().sum()
+
+    def variance(self) -> Tensor:
+        return self.scale.square()
+
+    def affine(self, scale: Tensor, shift: Tensor) -> SharedGaussian:
+        return SharedGaussian(shift + scale * self.loc, scale * self.scale, self.correlation_tril)
+
+    def _trace_of(self, other: Gaussian) -> Tensor:
+        if not isinstance(other, SharedGaussian):
+            return super()._trace_of(other)
+        ratio, theirs = (other.scale / self.scale).double(), other.correlation_tril.double()
+        products = torch.cholesky_inverse(self.correlation_tril.double()) * (theirs @ theirs.T)
+        return (ratio @ products * ratio).sum(-1).to(self.loc)
+
+
 def on_columns(apply: Callable[[Tensor], Tensor], vectors: Tensor, batch_axes: int) -> Tensor:
     """Apply a batch of matrices to vectors. Sample axes become columns, so no matrix is copied for them."""
     samples = vectors.shape[: max(vectors.ndim - 1 - batch_axes, 0)]

@@ -27,7 +27,7 @@ class FixedCovariancePolicy(Variant):
 
     def __init__(self, policy: GARPolicy, seed: int | None = None) -> None:
         super().__init__(policy, seed)
-        if (factor := policy.readouts.average_factor) is None:
+        if (factor := self.policy.readouts.average_factor) is None:
             raise ValueError(
                 "These readouts do not hold their average covariance: they were trained further, fitted by "
                 "gar-gym 0.1, or have too many coordinates. Fit them again for the fixed-covariance control."

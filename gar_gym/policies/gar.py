@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from copy import copy
+from copy import copy, deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from gar_gym.distributions import ChunkDistribution
+from gar_gym.distributions import ChunkDistribution, Commands, Gaussian, MixtureDistribution
+from gar_gym.distributions.mixture import BROAD, NOISELESS, chosen
 from gar_gym.policies import sharing
 from gar_gym.policies.base import Policy
 from gar_gym.policies.native import OneStepPolicy
@@ -21,12 +22,14 @@ from gar_gym.support.arrays import digest
 from gar_gym.teachers import Teacher
 from gar_gym.teachers.fingerprint import require_same_teacher
 from gar_gym.teachers.inspection import inspect
-from gar_gym.teachers.observations import Batch
+from gar_gym.teachers.observations import Batch, batch_size
 from gar_gym.teachers.origins import BUNDLED, teacher_of
 
 
 class GARPolicy(Policy):
     """One pass of the frozen teacher, read out as a Gaussian over motion and probabilities for commands.
+
+    In a mixture, that pass starts from one of several fixed noises, and its Gaussian is narrow.
 
     ``distill`` makes one. The constructor joins a teacher to readouts from ``fit``, and refuses readouts
     that were fitted to another. If the teacher changes later, the policy refuses to run or to be saved.
@@ -36,8 +39,27 @@ class GARPolicy(Policy):
         super().__init__(teacher, seed)
         if not isinstance(readouts, Readouts):
             raise TypeError(f"readouts must be what fit returns, got {type(readouts).__name__}.")
-        self.readouts = readouts
+        self._read_with(readouts)
         self.require_own_teacher()
+
+    def _read_with(self, readouts: Readouts) -> None:
+        execute, dim = self.layout.shape
+        self.readouts, self._noise_shape = readouts, (execute + (readouts.mixture is not None), dim)
+
+    @property
+    def components(self) -> int:
+        """How many fixed noises it draws from."""
+        return self.readouts.acting["components"]
+
+    @property
+    def passes(self) -> int:
+        """How many times ``act`` runs the teacher's network."""
+        return self.readouts.acting["passes"]
+
+    @property
+    def temperature(self) -> float:
+        """How much of the teacher's noise it acts with."""
+        return self.readouts.acting["temperature"]
 
     def require_own_teacher(self) -> None:
         """Refuse to go on if the teacher is no longer the one that the readouts were fitted to."""
@@ -61,7 +83,15 @@ class GARPolicy(Policy):
         """The distribution of the chunk ``[execute, dim]``, in the environment's units."""
         batch, single = self.reader.read(observation)
         self.glance(batch)
-        return self.read_out(*self.teacher_pass(batch, single))
+        if (mixture := self.readouts.mixture) is None:
+            return self.read_out(*self.teacher_pass(batch, single))
+        every = torch.arange(NOISELESS, len(mixture.weights)).expand(batch_size(batch), -1)
+        features, ends, every, scale, offset = self._component_passes(batch, every, self.teacher.default_rows)
+        if single:
+            features, ends, every, offset = features[0], ends[0], every[0], offset[0]
+        broad = self._broad(features[..., 0, :, :], ends[..., 0, :, :], scale, offset)
+        narrow, _ = self._narrow(features, ends, every, scale, offset.unsqueeze(-3))
+        return MixtureDistribution(broad, narrow, mixture.weights)
 
     def log_prob(self, observation: Any, chunk: Any) -> Float[Tensor, "..."]:
         """``distribution(observation).log_prob(chunk)``."""
@@ -70,12 +100,25 @@ class GARPolicy(Policy):
     def with_readouts(self, readouts: Readouts, seed: int | None = None) -> GARPolicy:
         """An uncompiled policy on the same teacher, from readouts that were derived from ours."""
         other = copy(self._eager or self)
-        other.readouts = readouts
+        other._read_with(readouts)
         other.seed(seed)
         return other
 
+    def gaussian(self) -> GARPolicy:
+        """The calibrated single Gaussian of the same fit, in one pass. A mixture has it as its broad part."""
+        return self if self.readouts.mixture is None else self._alike(self.readouts.without_mixture())
+
+    def with_temperature(self, temperature: float) -> GARPolicy:
+        """The same mixture with less of the teacher's noise: from 1 for all of it, to 0 for none."""
+        return self._alike(self.readouts.with_temperature(temperature))
+
+    def _alike(self, readouts: Readouts) -> GARPolicy:
+        other = self.with_readouts(readouts)
+        other._rng = deepcopy(self._rng)
+        return other if self._eager is None else other.compile()
+
     def mean_only(self) -> MeanOnlyPolicy:
-        """The same readouts without motion noise."""
+        """The Gaussian without motion noise."""
         return MeanOnlyPolicy(self)
 
     def one_step(self) -> OneStepPolicy:
@@ -162,9 +205,66 @@ class GARPolicy(Policy):
         return [self.readouts]
 
     def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
-        outputs = self._pass(batch)
+        if (mixture := self.readouts.mixture) is None:
+            outputs: tuple[Tensor, ...] = self._pass(batch)
+            draw = self._draw
+        else:
+            if noise is None:
+                component = torch.full((batch_size(batch),), NOISELESS)
+            else:
+                component = chosen(noise.to(mixture.edges.device), mixture.edges)
+            outputs, draw = self._component_pass(batch, component), self._draw_component
         with torch.no_grad() if torch.compiler.is_dynamo_compiling() else torch.inference_mode():
-            return self._backend.of_tensors(self._draw)(outputs, noise, mean_only)
+            return self._backend.of_tensors(draw)(outputs, noise, mean_only)
+
+    def _draw_component(self, outputs: tuple[Tensor, ...], noise: Tensor | None, mean_only: bool) -> Tensor:
+        features, ends, component, scale, offset = outputs
+        narrow, _ = self._narrow(*outputs)
+        if noise is None:
+            return narrow.mode
+        chunks = narrow.from_noise(noise := noise[:, :-1], mean_only)
+        if not torch.compiler.is_dynamo_compiling() and component.all():  # a graph cannot take this shortcut
+            return chunks
+        broad = self._broad(features, ends, scale, offset).from_noise(noise, mean_only)
+        return chunks.where(component[:, None, None] != BROAD, broad)
+
+    def decision(self, batch: Batch) -> tuple[ChunkDistribution, Float[Tensor, "batch inputs"]]:
+        """What fine-tuning starts from: one Gaussian for each row, and the inputs of the network behind it.
+
+        A mixture draws a narrow component for each row, with torch's generator.
+        """
+        readouts = self.readouts
+        if readouts.mixture is None:
+            passed = self.teacher_pass(batch)
+            return self.read_out(*passed), readouts.network.inputs(readouts.standardize(passed[0]))
+        component = NOISELESS + readouts.mixture.weights[NOISELESS:].multinomial(batch_size(batch), True)
+        return self._narrow(*self._backend.of_batch(self._component_pass)(batch, component))
+
+    def _component_pass(self, batch: Batch, component: Int[Tensor, " batch"]) -> tuple[Tensor, ...]:
+        features, ends, component, *units = self._component_passes(batch, component[:, None])
+        return features[:, 0], ends[:, 0], component[:, 0], *units
+
+    def _component_passes(
+        self, batch: Batch, component: Int[Tensor, "batch some"], max_rows: int | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """What ``_narrow`` takes. Each observation is encoded once, for all of its components."""
+        mixture, (scale, offset) = self.readouts.mixture, self.teacher.units(batch)
+        assert mixture is not None
+        if mixture.starts.device != scale.device:
+            self.readouts.to(scale.device)
+        starts = mixture.starts_of(component := component.to(scale.device))
+        return *self.teacher.passes(batch, starts, mixture.times, None, max_rows), component, scale, offset
+
+    def _narrow(
+        self, features: Tensor, ends: Tensor, component: Tensor, scale: Tensor, offset: Tensor
+    ) -> tuple[ChunkDistribution, Tensor]:
+        gaussian, commands, inputs = self.readouts.narrow(features, ends[..., -self.layout.dim :], component)
+        return self._in_units(gaussian, commands, scale, offset), inputs
+
+    def _broad(self, features: Tensor, ends: Tensor, scale: Tensor, offset: Tensor) -> ChunkDistribution:
+        """From the passes of zero noise, of which it reads the first."""
+        width = self.readouts.architecture["features"]
+        return self.read_out(features[..., :width], ends[..., : self.layout.dim], scale, offset)
 
     def _draw(self, outputs: tuple[Tensor, ...], noise: Tensor | None, mean_only: bool) -> Tensor:
         distribution = self.read_out(*outputs)
@@ -194,12 +294,16 @@ class GARPolicy(Policy):
     def read_out(
         self, features: Tensor, one_step: Tensor, scale: Tensor, offset: Tensor
     ) -> ChunkDistribution:
-        """The distribution, in the environment's units, from what ``teacher_pass`` returned."""
-        readouts = self.readouts
-        gaussian, commands = readouts(features, one_step)
+        """The Gaussian, in the environment's units, from what ``teacher_pass`` returned."""
+        gaussian, commands = self.readouts(features, one_step)
+        return self._in_units(gaussian, commands, scale, offset)
+
+    def _in_units(
+        self, gaussian: Gaussian, commands: Commands, scale: Tensor, offset: Tensor
+    ) -> ChunkDistribution:
         if (dtype := gaussian.loc.dtype) is torch.float64:
             scale, offset = scale.to(dtype), offset.to(dtype)
-        return ChunkDistribution(gaussian, commands, readouts.coordinates, scale, offset)
+        return ChunkDistribution(gaussian, commands, self.readouts.coordinates, scale, offset)
 
 
 def require_gar(policy: Any) -> GARPolicy:
@@ -209,11 +313,11 @@ def require_gar(policy: Any) -> GARPolicy:
 
 
 class Variant(Policy):
-    """Another way to act on a GAR policy's readouts."""
+    """Another way to act on a GAR policy's single Gaussian."""
 
     def __init__(self, policy: GARPolicy, seed: int | None = None) -> None:
         super().__init__(require_gar(policy).teacher, seed)
-        self.policy = policy
+        self.policy = policy.gaussian()
 
     def identity(self) -> dict[str, Any]:
         return {**self.policy.identity(), "kind": type(self).__name__}

@@ -59,6 +59,6 @@ def _card(readouts: Readouts, origin: dict[str, Any] | None, bundled: bool, is_l
         is_code=is_code(name),
         bundled=bundled,
         layout=readouts.coordinates.layout,
-        architecture=readouts.architecture,
+        architecture=readouts.architecture | readouts.acting,
         summary=readouts.summary,
     )

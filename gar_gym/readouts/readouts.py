@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from gar_gym.distributions import Commands, Coordinates, Gaussian
 from gar_gym.readouts.adjustment import Adjustment
+from gar_gym.readouts.mixture import Mixture
 from gar_gym.readouts.paper import PaperNetwork
 from gar_gym.readouts.residual import ResidualNetwork
 from gar_gym.support import storage
@@ -39,6 +41,7 @@ class Readouts(nn.Module):
         probe_time: How far along the flow that pass is made, from 0 at the noise.
         teacher: The fingerprint of the teacher that they were fitted to.
         origin: That teacher's name and options, if it was opened by name.
+        mixture: The narrow components, if there are any. The Gaussian is then the broad one.
     """
 
     noise: Float[Tensor, "horizon noise_dim"]
@@ -55,6 +58,7 @@ class Readouts(nn.Module):
         covariance: str,
         probe_time: float,
         adjustments: Sequence[Sequence[int]] = (),
+        mixture: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.coordinates, self.teacher, self.probe_time = coordinates, dict(teacher), probe_time
@@ -70,6 +74,9 @@ class Readouts(nn.Module):
         self.register_buffer("noise", noise)
         self.register_buffer("feature_mean", torch.zeros(coordinates.layout.execute, features))
         self.register_buffer("feature_gain", torch.ones(features))
+        self.mixture: Mixture | None = None
+        if mixture:
+            self.mix(Mixture(coordinates, features, noise.shape, **mixture))
         self.adjustments = nn.ModuleList()
         for widths in adjustments:
             self.adjust(Adjustment(coordinates, widths))
@@ -89,12 +96,47 @@ class Readouts(nn.Module):
         """The Cholesky factor of their mean covariance at the fitting contexts, until the weights change."""
         return self._present_fit().average_factor
 
+    @property
+    def acting(self) -> dict[str, Any]:
+        """The ``components``, ``passes`` and ``temperature`` with which they act."""
+        if (mixture := self.mixture) is None:
+            return {"components": 1, "passes": 1, "temperature": 1.0}
+        counts = {"components": mixture.architecture["components"], "passes": len(mixture.times)}
+        return {**counts, "temperature": round(float(mixture.temperature), 6)}
+
     def record_fit(self, summary: dict[str, Any], average_factor: Float[Tensor, "d d"] | None) -> None:
         """Say what is known of the weights as they are now."""
         self._fit = _Fit(self._weights_digest(), summary, average_factor)
 
+    def mix(self, mixture: Mixture) -> None:
+        """Add narrow components."""
+        self.mixture, self.architecture["mixture"] = mixture, mixture.architecture
+
+    def without_mixture(self) -> Readouts:
+        """A copy that has the Gaussian alone. What fine-tuning learned belongs to the narrow components."""
+        other, (_, summary, factor) = deepcopy(self), self._present_fit()
+        other.mixture, other.adjustments = None, nn.ModuleList()
+        for key in ("mixture", "adjustments"):
+            other.architecture.pop(key, None)
+        other.record_fit(
+            {k: v for k, v in summary.items() if k not in ("component_fit", "temperature_trial")}, factor
+        )
+        return other
+
+    def with_temperature(self, temperature: float) -> Readouts:
+        """A copy whose fixed noises are so many times the teacher's."""
+        if self.mixture is None:
+            raise ValueError("A single Gaussian has no temperature. Distil with components=64 for a mixture.")
+        if not 0 <= temperature <= 1:
+            raise ValueError(f"temperature must lie from 0 to 1, the teacher's own; got {temperature}.")
+        other, (_, summary, factor) = deepcopy(self), self._present_fit()
+        assert other.mixture is not None
+        other.mixture.temperature.fill_(temperature)
+        other.record_fit(deepcopy(summary), factor)
+        return other
+
     def adjust(self, adjustment: Adjustment) -> None:
-        """Add what fine-tuning learned."""
+        """Add what fine-tuning learned. In a mixture, it moves the narrow components."""
         self.adjustments.append(adjustment)
         self.architecture["adjustments"] = [each.widths for each in self.adjustments]
 
@@ -109,11 +151,29 @@ class Readouts(nn.Module):
         if one_step.dtype is not features.dtype:
             features, one_step = features.to(self.feature_mean), one_step.to(self.feature_mean)
         gaussian, commands = self.network(features, one_step, self.coordinates)
+        if self.adjustments and self.mixture is None:
+            return self._adjusted(gaussian, commands, self.network.inputs(features))
+        return gaussian, commands
+
+    def narrow(
+        self,
+        features: Float[Tensor, "... execute features"],
+        end: Float[Tensor, "... execute dim"],
+        component: Int[Tensor, "..."],
+    ) -> tuple[Gaussian, Commands, Float[Tensor, "... inputs"]]:
+        """Those components, from their own passes; and the inputs of their network."""
+        mixture = self.mixture
+        assert mixture is not None
+        cues = mixture.cues_of(component)
+        if cues.dtype is not features.dtype:
+            features, end = features.to(cues), end.to(cues)
+        inputs, base = mixture.prepare(features, end, cues)
+        return *self._adjusted(*mixture(inputs, base, self.coordinates), inputs), inputs
+
+    def _adjusted(self, gaussian: Gaussian, commands: Commands, inputs: Tensor) -> tuple[Gaussian, Commands]:
         for adjustment in self.adjustments:
-            shift, scale, commands = adjustment(
-                self.network.inputs(features).to(adjustment.exploration_scale), commands
-            )
-            shift, scale = shift.to(features), scale.to(features)
+            shift, scale, commands = adjustment(inputs.to(adjustment.exploration_scale), commands)
+            shift, scale = shift.to(inputs), scale.to(inputs)
             gaussian = gaussian.affine(scale, (1 - scale) * gaussian.loc + gaussian.color(shift))
         return gaussian, commands
 
@@ -178,6 +238,10 @@ def _require_sizes(layout: ActionLayout, architecture: dict[str, Any], weights: 
         "coordinates.constant": layout.shape,
         "feature_mean": (layout.execute, architecture["features"]),
     }
+    if mixture := architecture.get("mixture"):
+        rows = mixture["components"] + 2
+        wanted["mixture.cues"] = rows, mixture["cues"]
+        wanted["mixture.starts"] = rows, len(mixture["times"]), *weights["noise"].shape
     for number, widths in enumerate(architecture.get("adjustments", ())):
         for layer, (inputs, outputs) in enumerate(pairwise(widths)):
             wanted[f"adjustments.{number}.mlp.{2 * layer}.weight"] = outputs, inputs

@@ -35,7 +35,9 @@ class ResidualNetwork(nn.Module):
     spread_limit: Float[Tensor, "execute dim"]
     below: Float[Tensor, "d d"]
 
-    def __init__(self, coordinates: Coordinates, features: int, covariance: str) -> None:
+    def __init__(
+        self, coordinates: Coordinates, features: int, covariance: str, other_inputs: int = 0
+    ) -> None:
         super().__init__()
         shape, size = coordinates.layout.shape, coordinates.size
         self.covariance = covariance if size else "diagonal"
@@ -44,7 +46,7 @@ class ResidualNetwork(nn.Module):
         self._sizes = [math.prod(shape), math.prod(shape), correlations]
 
         inputs = self.input_size = min(COMPONENTS, shape[0] * features)
-        widths = [inputs, *[HIDDEN_UNITS] * HIDDEN_LAYERS, sum(self._sizes)]
+        widths = [inputs + other_inputs, *[HIDDEN_UNITS] * HIDDEN_LAYERS, sum(self._sizes)]
         self.affine = PositionAffine(features, *shape)
         self.mlp = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(widths))
         for parameter in self.mlp[-1].parameters():

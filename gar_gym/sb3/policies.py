@@ -96,19 +96,15 @@ class PriorPolicy(policies.BasePolicy):
         """``KL(student ‖ prior)``, commands included."""
 
     @abstractmethod
-    def _actor_inputs(self, batch: Batch, passed: tuple[Tensor, ...], prior: ChunkDistribution) -> Inputs: ...
+    def _actor_inputs(self, batch: Batch, read: Batch) -> tuple[Inputs, ChunkDistribution]:
+        """Its own inputs and the ``summary``, and the prior's Gaussian. ``read`` is the prior's ``batch``."""
 
     def observe(self, batch: Batch) -> tuple[Inputs, ChunkDistribution]:
         """The one pass of the teacher for these decisions: their inputs, and the prior's distribution."""
         assert self.prior is not None
         self.prior.glance(read := self.prior.reader.read(batch)[0])
-        passed = self.prior.teacher_pass(read)
-        features, distribution = passed[0], self.prior.read_out(*passed)
-        inputs = {
-            "summary": self.prior.readouts.network.inputs(self.prior.readouts.standardize(features)),
-            "vectors": flat_vectors(batch, list(self._vectors), len(features)),
-            **self._actor_inputs(batch, passed, distribution),
-        }
+        inputs, distribution = self._actor_inputs(batch, read)
+        inputs["vectors"] = flat_vectors(batch, list(self._vectors), len(inputs["summary"]))
         narrowed = {key: part.float() if part.is_floating_point() else part for key, part in inputs.items()}
         return {key: part.to(self.device) for key, part in narrowed.items()}, distribution
 

@@ -29,6 +29,9 @@ class ReadoutPolicy(PriorPolicy):
 
     It explores with ``w`` times its noise, and its actions are in that unit too: ``N(δ / w, s² I)``. So ``w``
     can change within a rollout, and ``δ`` learns at the pace of the noise that reveals it.
+
+    Under a mixture, each decision first draws a narrow component, as the prior would. So the ratio and the KL
+    are those of the pair (component, chunk).
     """
 
     HIDDEN, KL_COEF = (64, 64), 1e-4
@@ -49,7 +52,7 @@ class ReadoutPolicy(PriorPolicy):
             inputs = min(inputs, _LEADING_COMPONENTS)
         self.adjustment = Adjustment(self.coordinates, [inputs, *self.widths["pi"]])
         latents = floats(2, layout.execute, len(layout.commands))
-        self._finish(readouts.network.input_size, {"latents": latents}, learning_rate)
+        self._finish((readouts.mixture or readouts.network).input_size, {"latents": latents}, learning_rate)
 
     def get_distribution(self, inputs: Inputs) -> ChunkDistribution:
         shift, scale, commands = self.adjustment(inputs["summary"], self._prior_commands(inputs))
@@ -85,8 +88,11 @@ class ReadoutPolicy(PriorPolicy):
         readouts.adjust(deepcopy(self.adjustment).requires_grad_(False) if copy else self.adjustment)
         return self.prior.with_readouts(readouts, seed)
 
-    def _actor_inputs(self, batch: Batch, passed: tuple[Tensor, ...], prior: ChunkDistribution) -> Inputs:
-        return {"latents": torch.stack([prior.commands.eta, prior.commands.eta_after_on], dim=1)}
+    def _actor_inputs(self, batch: Batch, read: Batch) -> tuple[Inputs, ChunkDistribution]:
+        assert self.prior is not None
+        prior, summary = self.prior.decision(read)
+        latents = torch.stack([prior.commands.eta, prior.commands.eta_after_on], dim=1)
+        return {"summary": summary, "latents": latents}, prior
 
     @staticmethod
     def _prior_commands(inputs: Inputs) -> Commands:

@@ -44,7 +44,7 @@ class StudentPolicy(PriorPolicy):
     """A trunk over the prior's observations, with a Markov Gaussian and command chains as its head.
 
     The features extractor gets a dict: ``state`` (every vector, standardised, and each text's word counts),
-    and each picture, channels first and from 0 to 1.
+    and each picture, channels first and from 0 to 1. It is held near ``prior.gaussian()``.
 
     Args:
         sizes: The prior's feature width, the size of its readouts' input, and its constant coordinates.
@@ -68,7 +68,7 @@ class StudentPolicy(PriorPolicy):
         activation_fn: type[nn.Module] = nn.SiLU,
         **options: Any,
     ) -> None:
-        super().__init__(interface, prior, **options)
+        super().__init__(interface, prior and prior.gaussian(), **options)
         (width, summary, constant), shape, parts = sizes, interface.layout.shape, flatten(interface.space)
         self._own_vectors = vector_sizes(interface.space, self.frames)
         self._texts = [key for key, part in parts.items() if part.shape is None]
@@ -163,14 +163,18 @@ class StudentPolicy(PriorPolicy):
             schedule.step()
         optimizer.zero_grad()
 
-    def _actor_inputs(self, batch: Batch, passed: tuple[Tensor, ...], prior: ChunkDistribution) -> Inputs:
-        features, one_step, _, offset = passed
-        return {
+    def _actor_inputs(self, batch: Batch, read: Batch) -> tuple[Inputs, ChunkDistribution]:
+        assert self.prior is not None
+        features, one_step, _, offset = passed = self.prior.teacher_pass(read)
+        readouts = self.prior.readouts
+        inputs = {
             **self.seen(batch),
+            "summary": readouts.network.inputs(readouts.standardize(features)),
             "features": features,
             "one_step": one_step,
             "offset": offset.expand_as(one_step),
         }
+        return inputs, self.prior.read_out(*passed)
 
     @torch.no_grad()
     def _prior_distribution(self, inputs: Inputs) -> ChunkDistribution:

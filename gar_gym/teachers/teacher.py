@@ -233,6 +233,31 @@ class Teacher:
             features, end = self.tap.during(lambda: self.sampler.predict(network, x, time))
             return features, self.executed(end, batch)
 
+    def passes(
+        self,
+        batch: Batch,
+        starts: Float[Tensor, "batch draws passes horizon noise_dim"],
+        times: Sequence[float],
+        condition: Any = None,
+        max_rows: int | None = None,
+    ) -> tuple[Float[Tensor, "batch draws execute features"], Float[Tensor, "batch draws execute ends"]]:
+        """A pass at each of ``times``, whose features and predictions are laid side by side.
+
+        Each begins from its own noise in ``starts``, plus the due share of the last prediction.
+        """
+
+        def run(network: Network, starts: Tensor, rows: np.ndarray | None) -> Tensor:
+            features, ends, end = [], [], None
+            for x, time in zip(starts.unbind(1), times, strict=True):
+                x = x if end is None else x.add(end, alpha=self.sampler.signal_weight(time))
+                heard, end = self.tap.during(partial(self.sampler.predict, network, x, time))
+                features.append(heard)
+                ends.append(self.executed(end, batch, rows))
+            return torch.cat([*features, *ends], -1)
+
+        both, ends = self._in_blocks(run, batch, starts, condition, max_rows), len(times) * self.layout.dim
+        return both[..., :-ends], both[..., -ends:]
+
     def condition(self, batch: Batch) -> Any:
         """Encode a batch, to share between ``probe`` and ``sample``."""
         device, dtype = self.placement()
@@ -281,13 +306,13 @@ class Teacher:
         with self.frozen():
             if condition is None:
                 condition = self.encode(to_tensors(batch, device, dtype))
+            if draws == 1 and contexts <= max_rows:  # as in every decision
+                return compute(partial(self._query, condition, dtype), x[:, 0], None)[:, None]
             for top in range(0, contexts, max_rows // width):
                 blocks = []
                 for block in x[top : top + max_rows // width].split(width, dim=1):
-                    shared, rows = condition, None
-                    if block.shape[:2] != (contexts, 1):
-                        rows = np.arange(top, top + len(block)).repeat(block.shape[1])
-                        shared = self.select(condition, torch.from_numpy(rows).to(device), contexts)
+                    rows = np.arange(top, top + len(block)).repeat(block.shape[1])
+                    shared = self.select(condition, torch.from_numpy(rows).to(device), contexts)
                     result = compute(partial(self._query, shared, dtype), block.flatten(0, 1), rows)
                     blocks.append(result.unflatten(0, block.shape[:2]))
                 bands.append(torch.cat(blocks, dim=1))

@@ -44,6 +44,14 @@ class Sampler(ABC):
         """Which way one pass points."""
         return self.predict(network, x, time) - x
 
+    def noise_weights(self, time: float) -> Sequence[float]:
+        """How much of each draw ``x`` holds at ``time``. By default it moves straight from the first."""
+        return [1 - time, *[0.0] * (self.draws - 1)]
+
+    def signal_weight(self, time: float) -> float:
+        """How much of the finished ``x`` it holds then."""
+        return time
+
     def identity(self) -> dict[str, Any]:
         """Its settings, as JSON. They name a change that the teacher's actions would show anyway."""
         return {"passes": self.passes, "draws": self.draws}

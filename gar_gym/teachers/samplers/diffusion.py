@@ -66,7 +66,7 @@ class DiffusionSampler(Sampler):
 
     def predict(self, network: Network, x: Rows, time: float) -> Rows:
         """The clean chunk ``x₀``, where ``x = √ᾱ x₀ + √(1 - ᾱ) ε``."""
-        step = min(round(time * self.passes), self.passes - 1)
+        step = self._step_at(time)
         clean = network(x, self._timesteps[step])
         signal, noise = self._signals[step] ** 0.5, (1 - self._signals[step]) ** 0.5
         if self._prediction == "epsilon":
@@ -74,6 +74,18 @@ class DiffusionSampler(Sampler):
         elif self._prediction == "v_prediction":
             clean = signal * x - noise * clean
         return clean if self._limit is None else clean.clamp(-self._limit, self._limit)
+
+    def noise_weights(self, time: float) -> list[float]:
+        """The steps are linear in the draws, if the network always says that the clean chunk is zero."""
+        x, *later = torch.eye(self.draws)[..., None, None]
+        with GivenNoise(later):
+            for timestep, signal in zip(self._timesteps[: self._step_at(time)], self._signals, strict=False):
+                gain = {"epsilon": 1, "sample": 0, "v_prediction": signal**0.5}[self._prediction]
+                x = self._step(gain * x / (1 - signal) ** 0.5, timestep, x)
+        return x.flatten().tolist()
+
+    def signal_weight(self, time: float) -> float:
+        return self._signals[self._step_at(time)] ** 0.5
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -84,6 +96,9 @@ class DiffusionSampler(Sampler):
             "clip_sample_range": self._limit,
             **self._options,
         }
+
+    def _step_at(self, time: float) -> int:
+        return min(round(time * self.passes), self.passes - 1)
 
     def _step(self, output: Rows, timestep: int, x: Rows) -> Rows:
         return self._scheduler.step(output, timestep, x, **self._options).prev_sample
