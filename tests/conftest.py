@@ -37,6 +37,6 @@ def policy():
 
 @pytest.fixture(scope="session")
 def markov_policy():
-    """The default recipe on the plain analytic teacher."""
+    """The default recipe's single Gaussian, on the plain analytic teacher."""
     recipe = replace(RECIPES["default"], schedule=replace(RECIPES["default"].schedule, max_updates=400))
-    return distill(analytic_teacher(), contexts(1200), recipe=recipe, progress=False)
+    return distill(analytic_teacher(), contexts(1200), recipe=recipe, components=1, progress=False)

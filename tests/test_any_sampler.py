@@ -77,8 +77,9 @@ def test_the_bench_command(name, capsys):
 def test_one_pass_recovers_a_diffusion_teachers_moments(recipe):
     teacher, calls = diffusion_teacher(ddpm(num_train_timesteps=100), num_steps=25), []
     policy = distill(teacher, contexts(300), recipe=recipe, progress=False)
+    distribution = policy.distribution(observations := contexts(20, seed=1))
     with teacher.model.out.register_forward_hook(lambda *_: calls.append(1)):
-        distribution = policy.distribution(observations := contexts(20, seed=1))
+        policy.act(observations)
     samples = TeacherPolicy(teacher).act(observations[:1].repeat(2000, 0), seed=0)
     assert len(calls) == 1 and 0.6 * SD < samples.std(0).mean() < SD
     mean = teacher.model.mean(torch.tensor(observations))[:, 1:3]
@@ -97,9 +98,10 @@ def test_held_out_error_chooses_the_step_and_a_resumed_bank_keeps_it(tmp_path):
     bank = gather()
     assert bank.probe_time >= 0.6 and bank.teacher_samples > 4 * 400
     whole = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    next(tmp_path.glob("tuning-*")).unlink()
-    gather()
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == whole
+    for lost in sorted(tmp_path.glob("tuning-*")):  # the passes, and then the shard
+        lost.unlink()
+        assert bank.missing_shards() == 1 and not gather().missing_shards()
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == whole
     with pytest.raises(ValueError, match="probe_"):
         gather(probe_time=0.1)
     other = collect(teacher, contexts(40), tmp_path / "other", recipe=BRIEF, probe_time=0.1, progress=False)

@@ -56,6 +56,10 @@ def passes_path(shard: Path) -> Path:
     return shard.with_suffix(".passes.safetensors")
 
 
+def is_whole(shard: Path, has_passes: bool) -> bool:
+    return shard.exists() and (not has_passes or passes_path(shard).exists())
+
+
 def passes_each(split: Split, samples: int) -> int:
     """How many passes a context of a mixture's bank has. A fitting one's last is that of a cool sample."""
     return 0 if split is Split.EVALUATION else min(samples, MOST_PASSES) + (split is Split.FITTING)
@@ -106,11 +110,9 @@ class Bank:
         """How many shards an interrupted collection has yet to write."""
         missing = 0
         for split in Split:  # by the files that are there, since a damaged manifest may list any number
-            stems = (
-                path.stem.partition("-")[2]
-                for path in self.folder.glob(f"{split.name.lower()}-*.safetensors")
-            )
-            firsts = self._firsts(split)
+            firsts, paths = self._firsts(split), self.folder.glob(f"{split.name.lower()}-*.safetensors")
+            has_passes = bool(self.pass_plan and self.passes_each(split))
+            stems = (path.stem.partition("-")[2] for path in paths if is_whole(path, has_passes))
             missing += -(-firsts.stop // firsts.step) - sum(
                 stem.isdecimal() and int(stem) in firsts for stem in stems
             )

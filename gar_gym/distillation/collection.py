@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from gar_gym.distillation.bank import Bank, Shard, bank_job, by_name, passes_each, passes_path, shard_path
+from gar_gym.distillation.bank import (
+    Bank,
+    Shard,
+    bank_job,
+    by_name,
+    is_whole,
+    passes_each,
+    passes_path,
+    shard_path,
+)
 from gar_gym.distillation.collector import SELECTION, Collector, stream
 from gar_gym.distillation.contexts import Split, select_contexts
 from gar_gym.distillation.passes import Passes
@@ -92,8 +101,13 @@ def collect(
     observed = source.identity(np.concatenate(list(rows.values())), progress)
     pieces = [(split, first) for split in Split for first in range(0, counts[split], sizes[split])]
 
+    def is_done(split: Split, first: int) -> bool:
+        return is_whole(
+            shard_path(out, split, first), bool(collector.passes * passes_each(split, draws[split]))
+        )
+
     def left(weights: Mapping[Split, int]) -> int:
-        lacking = (piece for piece in pieces if not shard_path(out, *piece).exists())
+        lacking = (piece for piece in pieces if not is_done(*piece))
         return sum(weights[split] * min(sizes[split], counts[split] - first) for split, first in lacking)
 
     if progress and (contexts_left := left(dict.fromkeys(Split, 1))):
@@ -123,7 +137,7 @@ def collect(
 
     with storage.sole_writer(out):
         earlier = _resumed(job, collector, rows[Split.FITTING], [shard_path(out, *piece) for piece in pieces])
-        pieces = [piece for piece in pieces if not shard_path(out, *piece).exists()]
+        pieces = [piece for piece in pieces if not is_done(*piece)]
         trial = (
             collector.choose_probe(rows, left(draws), progress) if collector.chooses and not earlier else {}
         )
@@ -141,7 +155,7 @@ def collect(
                 if not job.has_begun:
                     require_clear_thresholds(teacher.layout, shard.decoded().numpy(), "The teacher's outputs")
                 job.begin(origin=teacher.origin, **trial, **plan, **(notes or {}))
-                if own_passes is not None:  # first, since it is the shard that marks the piece as done
+                if own_passes is not None:
                     storage.write_tensors(passes_path(shard_path(out, *piece)), vars(own_passes))
                 storage.write_tensors(shard_path(out, *piece), vars(shard))
                 advance(len(shard.row) if cluster else 0)

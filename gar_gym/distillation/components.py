@@ -29,6 +29,7 @@ WHITENING = 0.1
 # Components must come this much nearer to held-out samples than the mean does, or they know too little.
 _USEFUL_SHARE = 0.8
 _WIDTH_WEIGHT, _NARROWEST, _SMALL_ERROR, _SHRINKAGE = 0.03, 0.02, 0.2, 0.01
+_MOST_EPOCHS, _FEWEST_UPDATES = 100, 200
 _EPSILON = torch.finfo(torch.float32).eps
 # The linear parts are solved on a sample, since all the features would not fit in memory.
 _SAMPLED_ROWS, _SAMPLED_FLOATS, _MOST_TUNING_ROWS = 16_384, 2**26, 4096
@@ -112,7 +113,9 @@ def add_mixture(
         plan.cues(noises, noises.new_ones(count)),
     )
     teacher_sd = readouts.network.spread_unit.to(device)
-    report, error = _train(mixture, coordinates, rows, teacher_sd, recipe.component_schedule, seed, progress)
+    report, error = _train(
+        mixture, coordinates, rows, teacher_sd, _schedule(recipe.schedule, rows.fitting), seed, progress
+    )
     share = error / max(distance_to_samples(readouts, banks), 1e-30) if coordinates.size else 1.0
     if is_kept := bool(recipe.components) or len(plan.times) > 1 or share <= _USEFUL_SHARE:
         readouts.mix(mixture.requires_grad_(False).cpu())
@@ -190,6 +193,20 @@ def _train(
         missed = gaussian.loc - chunk[tuning]
         _set_noise(mixture, coordinates, missed / gaussian.scale)
     return report, float(missed.square().mean(1).sqrt().median())
+
+
+def _schedule(own: Schedule, rows: int) -> Schedule:
+    """From the Gaussian's. A regression has no sampling noise to average out, so it needs less decay."""
+    batch_size = 2 * own.batch_size
+    updates = max(_MOST_EPOCHS * rows // batch_size, _FEWEST_UPDATES)
+    return replace(
+        own,
+        batch_size=batch_size,
+        weight_decay=0.4 * own.weight_decay,
+        tolerance=max(own.tolerance, 3e-3),
+        evaluate_every=own.evaluate_every * 3 // 2,
+        max_updates=min(updates, own.max_updates * 3 // 4) if own.max_updates else updates,
+    )
 
 
 def _set_noise(mixture: Mixture, coordinates: Coordinates, errors: Float[Tensor, "rows d"]) -> None:

@@ -23,8 +23,8 @@ from gar_gym.distillation.visits import Visits
 from gar_gym.policies import GARPolicy, TeacherPolicy
 from gar_gym.policies.base import Policy
 from gar_gym.rollouts.witness import check_witness
+from gar_gym.support import storage
 from gar_gym.support.jobs import OtherJobError
-from gar_gym.support.storage import require_vacant
 from gar_gym.teachers.probes import INSTRUCTIONS, made_up
 from gar_gym.teachers.teacher import Teacher, require_teacher
 from gar_wrappers import chunk_env
@@ -107,7 +107,7 @@ def distill(
                 f"The {recipe.name} recipe uses given observations alone; env= needs the default."
             )
         if bank is not None:
-            require_vacant(Path(bank), ours="round-*")
+            storage.require_vacant(Path(bank), ours="round-*")
         with closing(chunk_env(env(), teacher.layout, teacher.history)) as probe:  # a wrong one fails early
             bounds: Any = probe.action_space
             extent = bounds.high[0].astype(float) - bounds.low[0] if bounds.is_bounded() else None
@@ -160,10 +160,15 @@ class _Run:
         return GARPolicy(self.teacher, readouts, self.seed)
 
     def tempered(self, policy: GARPolicy, env: MakeEnv, num_envs: int) -> GARPolicy:
+        """The last round keeps the trial, so that the same fit is never tried twice."""
         if policy.components == 1:
             return policy
+        folder, digest = self.banks[-1].folder, policy.readouts_digest()
         steps, seed = int(_TRIAL_STEPS * self.recipe.contexts), self._own_seed(self.recipe.rounds + 1)
-        trial = try_temperatures(policy, env, steps, seed, num_envs, self.progress)
+        kept = storage.read_manifest(folder, "trial") if (folder / "trial.json").is_file() else {}
+        if not (trial := kept.get(digest)):
+            trial = try_temperatures(policy, env, steps, seed, num_envs, self.progress)
+            storage.write_manifest(folder, "trial", {**kept, digest: trial})
         policy = policy.with_temperature(trial["chosen"])
         policy.readouts.summary["temperature_trial"] = trial
         return policy
@@ -219,8 +224,8 @@ class _Run:
                 if not Bank(folder).missing_shards():
                     self.teacher_samples += earlier["decisions"]
                     return self.keep(Bank(folder))
-                for path in (*folder.glob("*-*.safetensors"), folder / "bank.json"):
-                    path.unlink()
+                for path in (*folder.glob("*-*.safetensors"), folder / "bank.json", folder / "trial.json"):
+                    path.unlink(missing_ok=True)
         with TemporaryDirectory(prefix="gar-") as spool:
             visits = Visits(policy, env, contexts, Path(spool), seed, num_envs, self.progress)
             self.teacher_samples += (decisions := 0 if number else visits.decisions)

@@ -90,19 +90,6 @@ class Recipe:
         return int(self.components != 1)
 
     @property
-    def component_schedule(self) -> Schedule:
-        """A regression has no sampling noise to average out, so it needs less decay."""
-        own = self.schedule
-        return replace(
-            own,
-            batch_size=2 * own.batch_size,
-            weight_decay=0.4 * own.weight_decay,
-            tolerance=max(own.tolerance, 3e-3),
-            evaluate_every=max(own.evaluate_every * 3 // 2, 1),
-            max_updates=own.max_updates and max(own.max_updates * 3 // 4, 1),
-        )
-
-    @property
     def head(self) -> Head:
         return HEADS[self.network]
 

@@ -35,7 +35,7 @@ def try_temperatures(
     first = tried[TEMPERATURES[0]] = []
 
     def has_room(index: int) -> bool:
-        spent = index * np.mean([episode.steps for episode in first]) if first else 0
+        spent = index * sum(episode.steps for episode in first) / max(len(first), 1)
         return index < FEWEST_EPISODES or (index < MOST_EPISODES and spent < steps)
 
     with progress_bar("Choosing the temperature", steps * len(TEMPERATURES), progress) as advance:

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
@@ -15,8 +16,10 @@ from gar_gym.distributions import ChunkDistribution, Commands, Gaussian, Mixture
 from gar_gym.distributions.mixture import BROAD, NOISELESS, chosen
 from gar_gym.policies import sharing
 from gar_gym.policies.base import Policy
+from gar_gym.policies.compiled import WholeGraphs
 from gar_gym.policies.native import OneStepPolicy
 from gar_gym.readouts import Readouts
+from gar_gym.readouts.mixture import Mixture
 from gar_gym.support import hub
 from gar_gym.support.arrays import digest
 from gar_gym.teachers import Teacher
@@ -83,10 +86,14 @@ class GARPolicy(Policy):
         """The distribution of the chunk ``[execute, dim]``, in the environment's units."""
         batch, single = self.reader.read(observation)
         self.glance(batch)
-        if (mixture := self.readouts.mixture) is None:
+        if self.readouts.mixture is None:
             return self.read_out(*self.teacher_pass(batch, single))
-        every = torch.arange(NOISELESS, len(mixture.weights)).expand(batch_size(batch), -1)
-        features, ends, every, scale, offset = self._component_passes(batch, every, self.teacher.default_rows)
+        (mixture, scale, offset), teacher = self._mixture_for(batch), self.teacher
+        every = torch.arange(NOISELESS, len(mixture.weights), device=scale.device).expand(
+            batch_size(batch), -1
+        )
+        starts = mixture.starts_of(every[:1]).expand(len(every), -1, -1, -1, -1)
+        features, ends = teacher.passes(batch, starts, mixture.times, max_rows=teacher.default_rows)
         if single:
             features, ends, every, offset = features[0], ends[0], every[0], offset[0]
         broad = self._broad(features[..., 0, :, :], ends[..., 0, :, :], scale, offset)
@@ -217,16 +224,41 @@ class GARPolicy(Policy):
         with torch.no_grad() if torch.compiler.is_dynamo_compiling() else torch.inference_mode():
             return self._backend.of_tensors(draw)(outputs, noise, mean_only)
 
+    def act_from_noise(
+        self, batch: Batch, noise: np.ndarray | None
+    ) -> Float[np.ndarray, "batch execute dim"]:
+        mixture = self.readouts.mixture
+        if (
+            mixture is not None
+            and noise is not None
+            and self._leaves_out_broad(len(noise))
+            and noise[0, -1, 0] <= mixture.edges[BROAD].item()
+        ):
+            return self._eager.act_from_noise(batch, noise)
+        return super().act_from_noise(batch, noise)
+
+    def _leaves_out_broad(self, rows: int) -> bool:
+        """A graph cannot skip work, so one row's lacks the broad component. Its rare draws run eagerly."""
+        return rows == 1 and isinstance(self._backend, WholeGraphs)
+
     def _draw_component(self, outputs: tuple[Tensor, ...], noise: Tensor | None, mean_only: bool) -> Tensor:
         features, ends, component, scale, offset = outputs
         narrow, _ = self._narrow(*outputs)
         if noise is None:
             return narrow.mode
         chunks = narrow.from_noise(noise := noise[:, :-1], mean_only)
-        if not torch.compiler.is_dynamo_compiling() and component.all():  # a graph cannot take this shortcut
+        is_broad = component == BROAD
+        rows: slice | Tensor = slice(None)
+        if not torch.compiler.is_dynamo_compiling():
+            if not len(rows := is_broad.nonzero()[:, 0]):
+                return chunks
+        elif self._leaves_out_broad(len(chunks)):
             return chunks
-        broad = self._broad(features, ends, scale, offset).from_noise(noise, mean_only)
-        return chunks.where(component[:, None, None] != BROAD, broad)
+        broad = self._broad(features[rows], ends[rows], scale, offset.expand(len(chunks), -1, -1)[rows])
+        chunks[rows] = broad.from_noise(noise[rows], mean_only).where(
+            is_broad[rows, None, None], chunks[rows]
+        )
+        return chunks
 
     def decision(self, batch: Batch) -> tuple[ChunkDistribution, Float[Tensor, "batch inputs"]]:
         """What fine-tuning starts from: one Gaussian for each row, and the inputs of the network behind it.
@@ -241,19 +273,21 @@ class GARPolicy(Policy):
         return self._narrow(*self._backend.of_batch(self._component_pass)(batch, component))
 
     def _component_pass(self, batch: Batch, component: Int[Tensor, " batch"]) -> tuple[Tensor, ...]:
-        features, ends, component, *units = self._component_passes(batch, component[:, None])
-        return features[:, 0], ends[:, 0], component[:, 0], *units
+        """What ``_narrow`` takes."""
+        mixture, scale, offset = self._mixture_for(batch)
+        starts, times = mixture.starts_of(component := component.to(scale.device)), mixture.times
+        if len(times) == 1:  # the same, in fewer operations
+            return *self.teacher.probe(batch, starts[:, 0], times[0]), component, scale, offset
+        features, ends = self.teacher.passes(batch, starts[:, None], times)
+        return features[:, 0], ends[:, 0], component, scale, offset
 
-    def _component_passes(
-        self, batch: Batch, component: Int[Tensor, "batch some"], max_rows: int | None = None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-        """What ``_narrow`` takes. Each observation is encoded once, for all of its components."""
+    def _mixture_for(self, batch: Batch) -> tuple[Mixture, Tensor, Tensor]:
+        """The mixture, on the teacher's device; and the batch's scale and offset."""
         mixture, (scale, offset) = self.readouts.mixture, self.teacher.units(batch)
         assert mixture is not None
         if mixture.starts.device != scale.device:
             self.readouts.to(scale.device)
-        starts = mixture.starts_of(component := component.to(scale.device))
-        return *self.teacher.passes(batch, starts, mixture.times, None, max_rows), component, scale, offset
+        return mixture, scale, offset
 
     def _narrow(
         self, features: Tensor, ends: Tensor, component: Tensor, scale: Tensor, offset: Tensor

@@ -79,7 +79,7 @@ class Mixture(nn.Module):
         return self.temperature * self.starts[component]
 
     def cues_of(self, component: Int[Tensor, "..."]) -> Float[Tensor, "... cues"]:
-        return self.temperature * self.cues[component]
+        return self.temperature * torch.embedding(self.cues, component)
 
     def prepare(
         self,

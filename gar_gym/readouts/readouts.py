@@ -47,6 +47,7 @@ class Readouts(nn.Module):
     noise: Float[Tensor, "horizon noise_dim"]
     feature_mean: Float[Tensor, "execute features"]
     feature_gain: Float[Tensor, " features"]
+    adjustments: Any
 
     def __init__(
         self,
@@ -168,7 +169,8 @@ class Readouts(nn.Module):
         if cues.dtype is not features.dtype:
             features, end = features.to(cues), end.to(cues)
         inputs, base = mixture.prepare(features, end, cues)
-        return *self._adjusted(*mixture(inputs, base, self.coordinates), inputs), inputs
+        gaussian, commands = mixture(inputs, base, self.coordinates)
+        return *self._adjusted(gaussian, commands, inputs), inputs
 
     def _adjusted(self, gaussian: Gaussian, commands: Commands, inputs: Tensor) -> tuple[Gaussian, Commands]:
         for adjustment in self.adjustments:
@@ -234,7 +236,7 @@ class Readouts(nn.Module):
 
 def _require_sizes(layout: ActionLayout, architecture: dict[str, Any], weights: dict[str, Tensor]) -> None:
     """Before anything is built: a damaged manifest could otherwise ask for any amount of memory."""
-    wanted = {
+    wanted: dict[str, tuple[int, ...]] = {
         "coordinates.constant": layout.shape,
         "feature_mean": (layout.execute, architecture["features"]),
     }

@@ -29,7 +29,11 @@ def test_compiled_equals_eager_and_leaves_no_trace(device):
     compiled, observations, before = eager.compile(), abs(contexts(4, seed=1)), graphs()
     for observation in observations:
         np.testing.assert_allclose(compiled.act(observation), eager.act(observation), atol=1e-5)
-    assert graphs() == before + 1
+    (broad := eager.draw_noise(4, 0))[0, -1] = -4  # the rare draw of the broad component
+    for rows in (1, 4):
+        assert graphs() == before + 1
+        chunks = (each.act_from_noise(observations[:rows], broad[:rows]) for each in (compiled, eager))
+        np.testing.assert_allclose(*chunks, atol=1e-5)
     # Both are made before either is read: a CUDA graph's next run would write over the first.
     kept = [compiled.distribution(observation) for observation in observations[:2]]
     for distribution, observation in zip(kept, observations, strict=False):

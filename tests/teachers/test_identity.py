@@ -241,7 +241,7 @@ def test_trained_readouts_lose_the_old_fits_figures(markov_policy, tmp_path, cap
 def test_readouts_are_ordinary_modules(recipe, tmp_path):
     from torch.nn.utils import prune
 
-    policy = distill(analytic_teacher(LAYOUT), contexts(200), recipe=recipe, progress=False)
+    policy = distill(analytic_teacher(LAYOUT), contexts(200), recipe=recipe, components=1, progress=False)
     readouts, passed, calls = policy.readouts, policy.teacher_pass(contexts(3))[:2], []
     usual = readouts(*passed)[0].loc
     shifted = {name: part + 0.1 for name, part in readouts.named_parameters()}
