@@ -32,6 +32,7 @@ class Task:
     layout: ActionLayout
     record: Callable[[], Demonstrations] | None = None
     training: dict[str, Any] = field(default_factory=dict)
+    num_envs: int = 4
 
     def teacher(self) -> FlowTeacher:
         return FlowTransformer.load(TEACHERS / self.name).teacher()
@@ -81,6 +82,7 @@ TASKS = {
             partial(gym.make, "gym_pusht:gym_pusht/PushT-v0"),
             ActionLayout(horizon=16, dim=2, execute=8),
             training={"relative_to": (0, 1), "angles": (4,), "history": History(2), "state_noise": 0.1},
+            num_envs=50,
         ),
     )
 }

@@ -1,4 +1,4 @@
-"""What each part of the default recipe buys: ``python -m benchmarks.quality.ablation``."""
+"""What each part of the default's Gaussian buys: ``python -m benchmarks.quality.ablation``."""
 
 from __future__ import annotations
 
@@ -43,9 +43,9 @@ def main(
         def row(label: str, policy: GARPolicy, stages=stages, contexts=contexts, chunks=chunks) -> list[str]:
             return [label, *fidelity(stages, policy), f"{policy.log_prob(contexts, chunks).mean():.1f}"]
 
-        rows += [row("paper", stages.paper("diagonal")), row("default", stages.default())]
+        rows += [row("paper", stages.paper("diagonal")), row("default", stages.fitted("one-gaussian"))]
         for number, (label, changes) in enumerate(VARIANTS.items()):
-            recipe = replace(RECIPES["default"], **changes)
+            recipe = replace(RECIPES["default"], components=1, **changes)
             bank = stages.folder / f"bank-{recipe.contexts}-{recipe.probe_time}"
             make = partial(distill, stages.teacher, stages.demonstrations, recipe=recipe, bank=bank)
             rows.append(row(label, stages.policy(f"ablation-{number}", make)))

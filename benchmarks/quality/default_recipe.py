@@ -1,4 +1,4 @@
-"""The default recipe against the paper's: ``python -m benchmarks.quality.default_recipe``."""
+"""The default recipe's Gaussian against the paper's: ``python -m benchmarks.quality.default_recipe``."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ def main(
     device: str = "cpu",
 ) -> None:
     """A score is the success rate, or for PushT the mean best reward, in points."""
-    rows, scores = [], {"teacher": {}, "diagonal": {}, "default": {}}
+    rows, scores = [], {"teacher": {}, "diagonal": {}, "gaussian": {}}
     for name in tasks:
         stages = Stages(TASKS[name], out, pusht_zarr, device)
-        fitted = {"diagonal": stages.paper("diagonal"), "default": stages.default()}
+        fitted = {"diagonal": stages.paper("diagonal"), "gaussian": stages.fitted("one-gaussian")}
         for policy in fitted.values():
             summary = policy.readouts.summary
             rows.append(
@@ -54,7 +54,7 @@ def main(
         out / f"default-recipe-{episodes}.json", {"fidelity": rows, "closed_loop": closed_loop}
     )
     rich.print(tables.table("Held-out contexts", ["teacher", "recipe", "samples", *FIDELITY], rows))
-    headers = ["teacher", "its score", "paper - teacher", "default - teacher"]
+    headers = ["teacher", "its score", "paper - teacher", "components=1 - teacher"]
     rich.print(tables.table(f"{episodes} paired episodes, with 95% intervals", headers, closed_loop))
 
 

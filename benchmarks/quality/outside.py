@@ -32,7 +32,7 @@ from gar_gym.teachers.fingerprint import contents
 CASES = {
     "walker2d_ddpm": (partial(gym.make, "Walker2d-v5"), "total_reward", 200),
     "halfcheetah_ddpm": (partial(gym.make, "HalfCheetah-v5"), "total_reward", 1000),
-    "pusht_flow": (TASKS["pusht"].make_env, "best_reward", 200),
+    "pusht_flow": (TASKS["pusht"].make_env, "best_reward", 1000),
     "pusht_diffusion": (pusht_features.make_env, "best_reward", 100),
 }
 RAW_EPISODES = 100
@@ -75,6 +75,7 @@ def measure(name: str, teacher: Teacher, folder: Path) -> dict[str, Any]:
         "share": f"{scores['GAR'].estimate / scores['teacher'].estimate:.1%}",
         "passes": str(teacher.sampler.passes),
         "step": f"{policy.readouts.probe_time:g}",
+        "temperature": f"{policy.temperature:g}",
         "act, ms": f"{act['ms']['estimate']:.2f}",
         "speed-up": f"{act[SHIPPED]['estimate']:.1f}x",
         "distilling, min": f"{policy.readouts.summary['seconds'] / 60:.1f}",

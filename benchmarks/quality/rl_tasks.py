@@ -48,7 +48,7 @@ def prior(name: str, out: Path, pusht_zarr: Path | None = None) -> GARPolicy:
     if name not in DEMONSTRATIONS:
         stages = Stages(task, out.with_name("reference"), pusht_zarr)
         claim(folder, demonstrations=stages.data)
-        return stages.default()
+        return stages.fitted()
     if not (claim(folder) / "teacher").exists():
         every = task.demonstrations()
         ends = every.episode_ends[: DEMONSTRATIONS[name]]

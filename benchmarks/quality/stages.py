@@ -24,6 +24,14 @@ from gar_gym.support.progress import progress_bar
 
 FRESH_SAMPLES = 1024
 EVALUATION_SEED = 2027  # never used while choosing teachers or recipes
+# The arguments of ``distill``, beside the demonstrations and the environment.
+FITS = {
+    "default": {},
+    "two-passes": {"passes": 2},
+    "one-gaussian": {"components": 1},
+    "no-env": {"env": None},
+    "no-env-one-gaussian": {"env": None, "components": 1},
+}
 
 
 class Stages:
@@ -50,13 +58,16 @@ class Stages:
             f"paper-{covariance}", lambda: distill(self.teacher, self.demonstrations, **options)
         )
 
-    def default(self) -> GARPolicy:
-        return self.policy(
-            "default", lambda: distill(self.teacher, self.demonstrations, env=self.task.make_env)
-        )
+    def fitted(self, name: str = "default") -> GARPolicy:
+        options = {"env": self.task.make_env, **FITS[name]}
+        return self.policy(name, lambda: distill(self.teacher, self.demonstrations, **options))
 
     def evaluation(self, name: str, policy: Policy, episodes: int) -> Evaluation:
-        options = {"seed": EVALUATION_SEED, "num_envs": 4, "out": self.folder / "episodes" / name}
+        options = {
+            "seed": EVALUATION_SEED,
+            "num_envs": self.task.num_envs,
+            "out": self.folder / "episodes" / name,
+        }
         return compare({name: policy}, self.task.make_env, episodes, **options)[name]
 
     def truth(self) -> dict[str, Tensor]:
@@ -81,7 +92,7 @@ class Stages:
 
     def errors(self, policy: GARPolicy) -> dict:
         """The paper's Table 1, in the teacher's normalised units."""
-        truth, distribution = self.truth(), policy.distribution(self.held_out())
+        truth, distribution = self.truth(), policy.gaussian().distribution(self.held_out())
         true = (
             distribution.coordinates.motion(truth[key].to(distribution.scale)) for key in ("mean", "variance")
         )

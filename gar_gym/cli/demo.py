@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from gar_gym.analysis import diagnose, moment_recovery
 from gar_gym.cli.arguments import Demo
 from gar_gym.cli.demo_plot import plot
-from gar_gym.distillation import collect, fit
+from gar_gym.distillation import RECIPES, Recipe, collect, fit
 from gar_gym.evaluation import compare
 from gar_gym.evaluation.results import summarize, write_results
 from gar_gym.policies import GARPolicy, TeacherPolicy
@@ -27,18 +28,18 @@ make_env = partial(gym.make, "gar/Planar-v0", start_spread=0.5)
 
 
 def planar_demonstrations(episodes: int, seed: int) -> Demonstrations:
-    """Trips that pass the obstacle on either side, each with its own speed, clearance and wobble."""
+    """Trips that pass the obstacle on a side of their choice, each with its own speed and wobble."""
     env, rng = make_env(), np.random.default_rng(seed)
     trips: list[tuple[np.ndarray, np.ndarray]] = []
     while len(trips) < episodes:
         position, _ = env.reset(seed=int(rng.integers(2**31)))
-        side = np.sign(position[1] + rng.normal(0, 0.2))
-        speed, clearance, wobble = rng.uniform(0.08, 0.12), rng.uniform(0.75, 1.1), np.zeros(2)
+        side = rng.choice([-1, 1])
+        speed, clearance, wobble = rng.uniform(0.19, 0.22), rng.uniform(0.95, 1.15), np.zeros(2)
         positions, actions, ended = [], [], False
         while not ended:
             ahead = min(position[0] + 0.6, GOAL[0])
             heading = np.array([ahead, side * clearance * np.cos(np.pi * ahead / 6) ** 2]) - position
-            wobble = 0.7 * wobble + rng.normal(0, 0.01, 2)
+            wobble = 0.7 * wobble + rng.normal(0, 0.005, 2)
             positions.append(position)
             actions.append(speed * heading / np.linalg.norm(heading) + wobble)
             position, _, terminated, truncated, info = env.step(actions[-1])
@@ -48,23 +49,29 @@ def planar_demonstrations(episodes: int, seed: int) -> Demonstrations:
     return Demonstrations.from_episodes(trips)
 
 
+def _brief(updates: int) -> Recipe:
+    return replace(recipe := RECIPES["default"], schedule=replace(recipe.schedule, max_updates=updates))
+
+
 def demo(out: Path, arguments: Demo) -> None:
-    """Fill ``out`` with the teacher, its bank, three policies, results, two analyses and ``demo.png``."""
+    """Fill ``out`` with the teacher, its bank, four policies, results, two analyses and ``demo.png``."""
     seed = arguments.seed
-    demonstrations = planar_demonstrations(200, seed)
-    layout = ActionLayout(horizon=8, dim=2, execute=4)
+    demonstrations = planar_demonstrations(400, seed)
+    # The first chunk reaches the obstacle, so a draw between the two routes runs into it.
+    layout = ActionLayout(horizon=12, dim=2)
     model = train_flow_transformer(demonstrations, layout, updates=arguments.updates, width=32, seed=seed)
     model.save(out / "teacher")
     teacher = model.teacher()
-    bank = collect(teacher, demonstrations, out / "bank", contexts=arguments.contexts, seed=seed)
-    fitted = {
-        kind: GARPolicy(teacher, fit(bank, covariance=kind, seed=seed))
-        for kind in ("markov", "diagonal", "full")
-    }
-    for kind, policy in fitted.items():
+    bank = collect(teacher, demonstrations, out / "bank", contexts=arguments.contexts, samples=10, seed=seed)
+    mixture = GARPolicy(teacher, fit(bank, recipe=_brief(3000), seed=seed))
+    fitted = {"markov": mixture.gaussian()}
+    for kind in ("diagonal", "full"):
+        fitted[kind] = GARPolicy(teacher, fit(bank, recipe=_brief(800), covariance=kind, seed=seed))
+    for kind, policy in {"mixture": mixture, **fitted}.items():
         policy.save(out / kind)
     policies: dict[str, Policy] = {
         "teacher": TeacherPolicy(teacher),
+        "mixture": mixture,
         "raw one-step": fitted["markov"].one_step(),
         "mean-only": fitted["markov"].mean_only(),
         **fitted,
@@ -76,7 +83,7 @@ def demo(out: Path, arguments: Demo) -> None:
         **summarize(policies, evaluations, make_env),
     }
     write_results(out, results)
-    sizes: dict[str, Any] = {"contexts": min(arguments.contexts, 60), "seed": seed}
+    sizes: dict[str, Any] = {"contexts": min(arguments.contexts, 30), "seed": seed}
     write_analysis(out, "diagnosis", diagnose(teacher, demonstrations, **sizes))
     write_analysis(out, "moments", moment_recovery(fitted, demonstrations, bank=bank, **sizes))
     shown = min(arguments.episodes, 60)

@@ -17,9 +17,10 @@ from gar_wrappers.planar import GOAL, GOAL_RADIUS, OBSTACLE_RADIUS
 
 
 def plot(scores: Mapping[str, Mapping[str, Any]], paths: Mapping[str, list[Episode]], path: Path) -> None:
-    figure = Figure(figsize=(13, 5), layout="constrained")
+    figure = Figure(figsize=(14, 5), layout="constrained")
     figure.suptitle(
-        "A small flow transformer and its one-pass policies, in gar/Planar-v0 (failures in orange)"
+        "A small flow transformer and its one-pass policies, in gar/Planar-v0 (failures in orange).\n"
+        "The mixture is the default; markov, diagonal and full are single Gaussians."
     )
     grid = figure.add_gridspec(2, 1, height_ratios=(0.7, 1))
     top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])

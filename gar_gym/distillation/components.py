@@ -205,7 +205,7 @@ def _schedule(own: Schedule, rows: int) -> Schedule:
         weight_decay=0.4 * own.weight_decay,
         tolerance=max(own.tolerance, 3e-3),
         evaluate_every=own.evaluate_every * 3 // 2,
-        max_updates=min(updates, own.max_updates * 3 // 4) if own.max_updates else updates,
+        max_updates=min(updates, max(own.max_updates * 3 // 4, 1)) if own.max_updates else updates,
     )
 
 

@@ -115,7 +115,7 @@ def optimize(
                     kept, [p.detach() for p in parameters], max(1 - schedule.average, 9 / (update + 8))
                 )
             advance(1)
-            if update % schedule.evaluate_every == 0:
+            if update % schedule.evaluate_every == 0 or update == schedule.max_updates:
                 best = min(best, evaluate(update))
                 if plateau.finished(update, curve[-1]):
                     break
