@@ -81,11 +81,13 @@ def collect(
     require_teacher(teacher)
     overrides = {"contexts": contexts, "samples": samples, "components": components, "passes": passes}
     recipe, out = resolve(recipe, teacher.sampler.passes, probe_time=probe_time, **overrides), Path(out)
-    is_open = recipe.components is None and recipe.passes == 1
-    if is_open and (out / "bank.json").is_file() and Bank(out).pass_plan is None:  # it goes on as it began
-        recipe = replace(recipe, components=1)
+    begun = Bank(out) if (out / "bank.json").is_file() else None
+    if begun and "mixture_passes" not in begun.manifest and recipe.components is None and recipe.passes == 1:
+        recipe = replace(recipe, components=1)  # release 0.2 began it, and it goes on as it began
     source = Source(teacher, observations, episodes)
     collector = Collector(teacher, source, recipe, whole_number("seed", seed, minimum=0), batch_size)
+    if begun and begun.pass_plan and recipe.components == 1:  # a mixture's bank serves a Gaussian too
+        collector.passes = len(begun.pass_plan.times)
     if selection is None:
         rng = stream(seed, SELECTION)
         rows = select_contexts(source.groups(), recipe.context_limits, recipe.head.margins, rng)

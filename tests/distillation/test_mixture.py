@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -155,9 +156,19 @@ def test_the_gaussian_is_that_of_components_1_and_too_few_contexts_give_it_alone
         distill(analytic_teacher(model=model, velocity=velocity), contexts(60), recipe=BRIEF).components == 1
     )
     collect(teacher, contexts(60), tmp_path, recipe=BRIEF, components=1)
-    assert collect(teacher, contexts(60), tmp_path, recipe=BRIEF).pass_plan is None  # it resumes as it began
+    with pytest.raises(ValueError, match="differs in: mixture_passes"):
+        distill(teacher, contexts(60), recipe=BRIEF, bank=tmp_path)
     with pytest.raises(ValueError, match="Collect again without components=1"):
         fit(tmp_path, components=8)
+
+
+def test_one_bank_serves_every_count_and_covariance(tmp_path):
+    make = partial(distill, analytic_teacher(), contexts(60), recipe=BRIEF, bank=tmp_path)
+    assert [make(**o).components for o in ({"components": 4}, {"components": 7}, {"covariance": "full"})] == [
+        4,
+        7,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(
