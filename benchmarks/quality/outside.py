@@ -35,7 +35,7 @@ CASES = {
     "pusht_flow": (TASKS["pusht"].make_env, "best_reward", 1000),
     "pusht_diffusion": (pusht_features.make_env, "best_reward", 100),
 }
-RAW_EPISODES = 100
+RAW_EPISODES, RAW_TIMES = 100, (0, 0.2, 0.4, 0.6, 0.8)
 
 
 def open_teacher(name: str, weights: Path | None) -> Teacher:
@@ -57,14 +57,16 @@ def measure(name: str, teacher: Teacher, folder: Path) -> dict[str, Any]:
     policy = GARPolicy.load(folder / "policy", teacher)
     policies = {
         "teacher": (TeacherPolicy(teacher), episodes),
-        "raw, first step": (OneStepPolicy(teacher, time=0), RAW_EPISODES),
-        "raw, GAR's step": (OneStepPolicy(teacher, time=policy.readouts.probe_time), RAW_EPISODES),
         "GAR": (policy, episodes),
+        **{f"{time:g}": (OneStepPolicy(teacher, time=time), RAW_EPISODES) for time in RAW_TIMES},
     }
     scores = {}
     for number, (key, (each, count)) in enumerate(policies.items()):
         options = {"seed": EVALUATION_SEED, "num_envs": 100, "out": folder / f"episodes-{number}"}
         scores[key] = getattr(evaluate(each, make_env, count, **options), score)
+    raw = {time: scores.pop(f"{time:g}") for time in RAW_TIMES}
+    best = max(raw, key=lambda time: raw[time].estimate)
+    scores |= {"raw, first step": raw[0], "raw, best step": raw[best]}
     with policy.wrap(make_env()) as env:
         batches = [teacher.reader.read_one(env.reset(seed=seed)[0]) for seed in range(16)]
     act = next(row for row in speed_ups(policy, batches, patience=30) if row["call"] == "act")
@@ -72,6 +74,7 @@ def measure(name: str, teacher: Teacher, folder: Path) -> dict[str, Any]:
     return {
         "name": name,
         **{key: f"{mean:{form}} [{low:{form}}, {high:{form}}]" for key, (mean, low, high) in scores.items()},
+        "that step": f"{best:g}",
         "share": f"{scores['GAR'].estimate / scores['teacher'].estimate:.1%}",
         "passes": str(teacher.sampler.passes),
         "step": f"{policy.readouts.probe_time:g}",

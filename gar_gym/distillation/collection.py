@@ -81,13 +81,11 @@ def collect(
     require_teacher(teacher)
     overrides = {"contexts": contexts, "samples": samples, "components": components, "passes": passes}
     recipe, out = resolve(recipe, teacher.sampler.passes, probe_time=probe_time, **overrides), Path(out)
-    begun = Bank(out) if (out / "bank.json").is_file() else None
-    if begun and "mixture_passes" not in begun.manifest and recipe.components is None and recipe.passes == 1:
-        recipe = replace(recipe, components=1)  # release 0.2 began it, and it goes on as it began
+    recipe = as_begun(recipe, out)
+    if recipe.components == 1 and (out / "bank.json").is_file() and (begun := Bank(out).pass_plan):
+        recipe = replace(recipe, components=None, passes=len(begun.times))  # it serves a Gaussian too
     source = Source(teacher, observations, episodes)
     collector = Collector(teacher, source, recipe, whole_number("seed", seed, minimum=0), batch_size)
-    if begun and begun.pass_plan and recipe.components == 1:  # a mixture's bank serves a Gaussian too
-        collector.passes = len(begun.pass_plan.times)
     if selection is None:
         rng = stream(seed, SELECTION)
         rows = select_contexts(source.groups(), recipe.context_limits, recipe.head.margins, rng)
@@ -162,6 +160,16 @@ def collect(
                 storage.write_tensors(shard_path(out, *piece), vars(shard))
                 advance(len(shard.row) if cluster else 0)
     return Bank(out)
+
+
+def as_begun(recipe: Recipe, bank: Path) -> Recipe:
+    """A bank from before there were mixtures goes on as a single Gaussian's, unless one is asked for."""
+    is_old = (bank / "bank.json").is_file() and "mixture_passes" not in Bank(bank).manifest
+    return (
+        replace(recipe, components=1)
+        if is_old and recipe.components is None and recipe.passes == 1
+        else recipe
+    )
 
 
 def _resumed(job: Job, collector: Collector, rows: np.ndarray, paths: list[Path]) -> bool:

@@ -30,7 +30,7 @@ WHITENING = 0.1
 _USEFUL_SHARE = 0.8
 _WIDTH_WEIGHT, _NARROWEST, _SMALL_ERROR, _SHRINKAGE = 0.03, 0.02, 0.2, 0.01
 _MOST_EPOCHS, _FEWEST_UPDATES = 100, 200
-_EPSILON = torch.finfo(torch.float32).eps
+_EPSILON, _COARSE_ROUNDING = torch.finfo(torch.float32).eps, torch.finfo(torch.bfloat16).eps
 # The linear parts are solved on a sample, since all the features would not fit in memory.
 _SAMPLED_ROWS, _SAMPLED_FLOATS, _MOST_TUNING_ROWS = 16_384, 2**26, 4096
 
@@ -51,7 +51,7 @@ class _Rows(NamedTuple):
 
 
 class _Prepared(NamedTuple):
-    """The first ``fitting`` rows are fitted, and the others tune."""
+    """The first ``fitting`` rows are fitted, and the others tune. No error is put below ``resolution``."""
 
     inputs: Float[Tensor, "rows inputs"]
     base: Float[Tensor, "rows execute dim"]
@@ -107,6 +107,9 @@ def add_mixture(
         mixture = Mixture(coordinates, readouts.architecture["features"], x_shape, count, plan.times, cues)
     mixture, coordinates = mixture.float().to(device), coordinates.to(device)
     rows, response = _read(mixture, coordinates, banks, seed)
+    if not plan.is_precise:  # its rounding changes with the batch's size, so between act and log_prob
+        size = coordinates.motion(rows.location).square().mean(0).sqrt().clamp_min(1)
+        rows = rows._replace(resolution=rows.resolution.maximum(_COARSE_ROUNDING * size))
     noises = plan.fixed_noises(count, x_shape, response, seed)
     mixture.starts[-count:], mixture.cues[-count:] = (
         plan.starts(noises),
@@ -138,7 +141,7 @@ def _read(
     del parts
     with PrivateGenerator(seed):  # the principal components are found from random directions
         _fit_linear_parts(mixture, coordinates, sample, sampled)
-    resolution, size = sample.resolution.amax(0), sample.cues.shape[1] - 1
+    resolution, size = 64 * sample.resolution.amax(0), sample.cues.shape[1] - 1
     response = ridge(sample.cues[:, :size], sample.deviation, sampled)
     del sample
     columns = (
@@ -165,9 +168,10 @@ def _train(
     tuning, chunk = tuning[:: len(tuning) // _MOST_TUNING_ROWS + 1], coordinates.motion(location)
     # An error that is small beside the teacher's own noise is not magnified, so an easy fit ends early.
     residual = (location - base)[tuning].abs().maximum(_SMALL_ERROR * teacher_sd)
-    variance = coordinates.motion(residual).maximum(64 * resolution).square()
+    variance = coordinates.motion(residual).maximum(resolution).square()
     set_units(mixture.network, coordinates, residual, variance)
     unit = coordinates.motion(mixture.network.location_unit)
+    floor = (resolution / unit).clamp_min(_NARROWEST)
 
     def loss(rows: Int[Tensor, " rows"]) -> Tensor:
         (gaussian, commands), terms = mixture(inputs[rows], base[rows], coordinates), []
@@ -178,9 +182,7 @@ def _train(
             # A distance, not its square: where the teacher jumps between modes, it picks one of them.
             terms.append((missed.square().mean(1) + 1e-3).sqrt())
             # Least where sd is the mean absolute error, and never negative.
-            terms.append(
-                _WIDTH_WEIGHT * ((sd / _NARROWEST).log() + (missed.detach().abs() + _NARROWEST) / sd)
-            )
+            terms.append(_WIDTH_WEIGHT * ((sd / floor).log() + (missed.detach().abs() + floor) / sd))
         return torch.stack([term.mean() for term in terms]).sum()
 
     if not coordinates.size and not coordinates.layout.commands:
@@ -191,7 +193,9 @@ def _train(
     with torch.no_grad():
         gaussian, _ = mixture(inputs[tuning], base[tuning], coordinates)
         missed = gaussian.loc - chunk[tuning]
-        _set_noise(mixture, coordinates, missed / gaussian.scale)
+        # Rounding is white, so it needs room in every direction.
+        white = (resolution / gaussian.scale.median(0).values).square().clamp(max=1)
+        _set_noise(mixture, coordinates, missed / gaussian.scale, float(white.mean().nan_to_num()))
     return report, float(missed.square().mean(1).sqrt().median())
 
 
@@ -209,12 +213,14 @@ def _schedule(own: Schedule, rows: int) -> Schedule:
     )
 
 
-def _set_noise(mixture: Mixture, coordinates: Coordinates, errors: Float[Tensor, "rows d"]) -> None:
+def _set_noise(
+    mixture: Mixture, coordinates: Coordinates, errors: Float[Tensor, "rows d"], white: float
+) -> None:
     """The components' noise is as smooth as the fit's errors, and narrower."""
     directions = torch.nn.functional.normalize(errors.double(), dim=1)  # so that no outlier dominates
     columns = torch.nn.functional.normalize(directions, dim=0)
     identity = torch.eye(coordinates.size).to(columns)
-    shrinkage = max(_SHRINKAGE, coordinates.size / (coordinates.size + len(errors)))
+    shrinkage = max(_SHRINKAGE, white, coordinates.size / (coordinates.size + len(errors)))
     correlation = (columns.T @ columns).lerp(identity, shrinkage).where(identity == 0, 1.0)
     mixture.correlation_tril.copy_(torch.linalg.cholesky(correlation))
     mixture.network.spread_unit[coordinates.free] *= WIDTH

@@ -28,11 +28,13 @@ class PassPlan:
         times: Of the passes.
         weights: For each pass, how much of each of the sampler's draws is in ``x`` at its time.
         channels: How many of the noise's are used. Padding is left at zero, where it disturbs no feature.
+        is_precise: Whether the teacher computes in float32 or better.
     """
 
     times: list[float]
     weights: list[list[float]]
     channels: int
+    is_precise: bool = True
 
     @classmethod
     def of(cls, teacher: Teacher, probe_time: float, passes: int) -> PassPlan:
@@ -45,7 +47,12 @@ class PassPlan:
                 )
             times.append(max(sampler.nearest_probe_time((1 + probe_time) / 2), float(min(later))))
         channels = teacher.layout.dim if teacher.decode is None else teacher.x_shape[1]
-        return cls(times, [list(map(float, sampler.noise_weights(time))) for time in times], channels)
+        return cls(
+            times,
+            [list(map(float, sampler.noise_weights(time))) for time in times],
+            channels,
+            teacher.is_precise,
+        )
 
     @property
     def draws(self) -> int:

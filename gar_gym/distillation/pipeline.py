@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gar_gym.distillation.bank import Bank, bank_job
-from gar_gym.distillation.collection import collect
+from gar_gym.distillation.collection import as_begun, collect
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.fitting import fit
 from gar_gym.distillation.forecast import forecast
@@ -108,6 +108,7 @@ def distill(
             )
         if bank is not None:
             storage.require_vacant(Path(bank), ours="round-*")
+            recipe = as_begun(recipe, Path(bank) / "round-0")
         with closing(chunk_env(env(), teacher.layout, teacher.history)) as probe:  # a wrong one fails early
             bounds: Any = probe.action_space
             extent = bounds.high[0].astype(float) - bounds.low[0] if bounds.is_bounded() else None
@@ -212,9 +213,8 @@ class _Run:
         if not number:  # the teacher's own episodes run on few rows at a time, which makes its passes dear
             contexts = max(contexts // math.ceil(self.teacher.sampler.passes / BUDGET_PASSES), 1)
         contexts = min(contexts, self._within_budget(number, contexts).context_limits[Split.FITTING])
-        job = bank_job(
-            folder, {"teacher": policy.identity()["teacher"], "recipe": asdict(self.recipe), "seed": seed}
-        )
+        recipe = asdict(self.recipe) | ({} if self.recipe.components == 1 else {"components": None})
+        job = bank_job(folder, {"teacher": policy.identity()["teacher"], "recipe": recipe, "seed": seed})
         changes: list[str] = []
         if earlier := job.resume():
             changes, repeats, _ = check_witness(earlier.get("witness"), policy, env)
@@ -229,7 +229,7 @@ class _Run:
         with TemporaryDirectory(prefix="gar-") as spool:
             visits = Visits(policy, env, contexts, Path(spool), seed, num_envs, self.progress)
             self.teacher_samples += (decisions := 0 if number else visits.decisions)
-            notes = {"recipe": asdict(self.recipe), "witness": visits.witness, "decisions": decisions}
+            notes = {"recipe": recipe, "witness": visits.witness, "decisions": decisions}
             share = self._within_budget(number, contexts)
             try:
                 self.add(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import copy, deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,14 +13,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from gar_gym.distributions import ChunkDistribution, Commands, Gaussian, MixtureDistribution
+from gar_gym.distributions import ChunkDistribution
 from gar_gym.distributions.mixture import BROAD, NOISELESS, chosen
-from gar_gym.policies import sharing
+from gar_gym.policies import components, sharing
 from gar_gym.policies.base import Policy
 from gar_gym.policies.compiled import WholeGraphs
+from gar_gym.policies.components import Passed
 from gar_gym.policies.native import OneStepPolicy
 from gar_gym.readouts import Readouts
-from gar_gym.readouts.mixture import Mixture
 from gar_gym.support import hub
 from gar_gym.support.arrays import digest
 from gar_gym.teachers import Teacher
@@ -88,17 +89,7 @@ class GARPolicy(Policy):
         self.glance(batch)
         if self.readouts.mixture is None:
             return self.read_out(*self.teacher_pass(batch, single))
-        (mixture, scale, offset), teacher = self._mixture_for(batch), self.teacher
-        every = torch.arange(NOISELESS, len(mixture.weights), device=scale.device).expand(
-            batch_size(batch), -1
-        )
-        starts = mixture.starts_of(every[:1]).expand(len(every), -1, -1, -1, -1)
-        features, ends = teacher.passes(batch, starts, mixture.times, max_rows=teacher.default_rows)
-        if single:
-            features, ends, every, offset = features[0], ends[0], every[0], offset[0]
-        broad = self._broad(features[..., 0, :, :], ends[..., 0, :, :], scale, offset)
-        narrow, _ = self._narrow(features, ends, every, scale, offset.unsqueeze(-3))
-        return MixtureDistribution(broad, narrow, mixture.weights)
+        return components.distribution(self.teacher, self.readouts, batch, single)
 
     def log_prob(self, observation: Any, chunk: Any) -> Float[Tensor, "..."]:
         """``distribution(observation).log_prob(chunk)``."""
@@ -112,7 +103,10 @@ class GARPolicy(Policy):
         return other
 
     def gaussian(self) -> GARPolicy:
-        """The calibrated single Gaussian of the same fit, in one pass. A mixture has it as its broad part."""
+        """The calibrated single Gaussian of the same fit, in one pass. A mixture has it as its broad part.
+
+        Fine-tuning a mixture leaves that part as it was fitted.
+        """
         return self if self.readouts.mixture is None else self._alike(self.readouts.without_mixture())
 
     def with_temperature(self, temperature: float) -> GARPolicy:
@@ -212,17 +206,19 @@ class GARPolicy(Policy):
         return [self.readouts]
 
     def _chunks(self, batch: Batch, noise: Tensor | None, mean_only: bool = False) -> Tensor:
+        draw: Callable[..., Tensor] = self._draw
+        given: tuple[Any, ...]
         if (mixture := self.readouts.mixture) is None:
-            outputs: tuple[Tensor, ...] = self._pass(batch)
-            draw = self._draw
+            given = self._pass(batch), noise, mean_only
         else:
-            if noise is None:
-                component = torch.full((batch_size(batch),), NOISELESS)
-            else:
-                component = chosen(noise.to(mixture.edges.device), mixture.edges)
-            outputs, draw = self._component_pass(batch, component), self._draw_component
+            size, edges = batch_size(batch), mixture.edges
+            component = (
+                torch.full((size,), NOISELESS) if noise is None else chosen(noise.to(edges.device), edges)
+            )
+            draw, passed = components.draw, self._component_pass(batch, component)
+            given = self.readouts, passed, noise, mean_only, not self._leaves_out_broad(size)
         with torch.no_grad() if torch.compiler.is_dynamo_compiling() else torch.inference_mode():
-            return self._backend.of_tensors(draw)(outputs, noise, mean_only)
+            return self._backend.of_tensors(draw)(*given)
 
     def act_from_noise(
         self, batch: Batch, noise: np.ndarray | None
@@ -241,25 +237,6 @@ class GARPolicy(Policy):
         """A graph cannot skip work, so one row's lacks the broad component. Its rare draws run eagerly."""
         return rows == 1 and isinstance(self._backend, WholeGraphs)
 
-    def _draw_component(self, outputs: tuple[Tensor, ...], noise: Tensor | None, mean_only: bool) -> Tensor:
-        features, ends, component, scale, offset = outputs
-        narrow, _ = self._narrow(*outputs)
-        if noise is None:
-            return narrow.mode
-        chunks = narrow.from_noise(noise := noise[:, :-1], mean_only)
-        is_broad = component == BROAD
-        rows: slice | Tensor = slice(None)
-        if not torch.compiler.is_dynamo_compiling():
-            if not len(rows := is_broad.nonzero()[:, 0]):
-                return chunks
-        elif self._leaves_out_broad(len(chunks)):
-            return chunks
-        broad = self._broad(features[rows], ends[rows], scale, offset.expand(len(chunks), -1, -1)[rows])
-        chunks[rows] = broad.from_noise(noise[rows], mean_only).where(
-            is_broad[rows, None, None], chunks[rows]
-        )
-        return chunks
-
     def decision(self, batch: Batch) -> tuple[ChunkDistribution, Float[Tensor, "batch inputs"]]:
         """What fine-tuning starts from: one Gaussian for each row, and the inputs of the network behind it.
 
@@ -270,35 +247,10 @@ class GARPolicy(Policy):
             passed = self.teacher_pass(batch)
             return self.read_out(*passed), readouts.network.inputs(readouts.standardize(passed[0]))
         component = NOISELESS + readouts.mixture.weights[NOISELESS:].multinomial(batch_size(batch), True)
-        return self._narrow(*self._backend.of_batch(self._component_pass)(batch, component))
+        return components.narrow(readouts, self._backend.of_batch(self._component_pass)(batch, component))
 
-    def _component_pass(self, batch: Batch, component: Int[Tensor, " batch"]) -> tuple[Tensor, ...]:
-        """What ``_narrow`` takes."""
-        mixture, scale, offset = self._mixture_for(batch)
-        starts, times = mixture.starts_of(component := component.to(scale.device)), mixture.times
-        if len(times) == 1:  # the same, in fewer operations
-            return *self.teacher.probe(batch, starts[:, 0], times[0]), component, scale, offset
-        features, ends = self.teacher.passes(batch, starts[:, None], times)
-        return features[:, 0], ends[:, 0], component, scale, offset
-
-    def _mixture_for(self, batch: Batch) -> tuple[Mixture, Tensor, Tensor]:
-        """The mixture, on the teacher's device; and the batch's scale and offset."""
-        mixture, (scale, offset) = self.readouts.mixture, self.teacher.units(batch)
-        assert mixture is not None
-        if mixture.starts.device != scale.device:
-            self.readouts.to(scale.device)
-        return mixture, scale, offset
-
-    def _narrow(
-        self, features: Tensor, ends: Tensor, component: Tensor, scale: Tensor, offset: Tensor
-    ) -> tuple[ChunkDistribution, Tensor]:
-        gaussian, commands, inputs = self.readouts.narrow(features, ends[..., -self.layout.dim :], component)
-        return self._in_units(gaussian, commands, scale, offset), inputs
-
-    def _broad(self, features: Tensor, ends: Tensor, scale: Tensor, offset: Tensor) -> ChunkDistribution:
-        """From the passes of zero noise, of which it reads the first."""
-        width = self.readouts.architecture["features"]
-        return self.read_out(features[..., :width], ends[..., : self.layout.dim], scale, offset)
+    def _component_pass(self, batch: Batch, component: Int[Tensor, " batch"]) -> Passed:
+        return components.run(self.teacher, self.readouts, batch, component)
 
     def _draw(self, outputs: tuple[Tensor, ...], noise: Tensor | None, mean_only: bool) -> Tensor:
         distribution = self.read_out(*outputs)
@@ -330,14 +282,7 @@ class GARPolicy(Policy):
     ) -> ChunkDistribution:
         """The Gaussian, in the environment's units, from what ``teacher_pass`` returned."""
         gaussian, commands = self.readouts(features, one_step)
-        return self._in_units(gaussian, commands, scale, offset)
-
-    def _in_units(
-        self, gaussian: Gaussian, commands: Commands, scale: Tensor, offset: Tensor
-    ) -> ChunkDistribution:
-        if (dtype := gaussian.loc.dtype) is torch.float64:
-            scale, offset = scale.to(dtype), offset.to(dtype)
-        return ChunkDistribution(gaussian, commands, self.readouts.coordinates, scale, offset)
+        return self.readouts.in_units(gaussian, commands, scale, offset)
 
 
 def require_gar(policy: Any) -> GARPolicy:
@@ -346,12 +291,24 @@ def require_gar(policy: Any) -> GARPolicy:
     return policy
 
 
+def own_gaussian(policy: GARPolicy) -> GARPolicy:
+    """Its single Gaussian, unless that would drop what fine-tuning learned."""
+    if policy.readouts.is_tuned_mixture:
+        raise ValueError(
+            "This needs a single Gaussian, and fine-tuning moved only the mixture's narrow components. Pass "
+            "policy.gaussian() for the Gaussian as it was fitted, or fine-tune that one."
+        )
+    return policy.gaussian()
+
+
 class Variant(Policy):
     """Another way to act on a GAR policy's single Gaussian."""
 
     def __init__(self, policy: GARPolicy, seed: int | None = None) -> None:
         super().__init__(require_gar(policy).teacher, seed)
-        self.policy = policy.gaussian()
+        self.policy = self._base(policy)
+
+    _base = staticmethod(own_gaussian)
 
     def identity(self) -> dict[str, Any]:
         return {**self.policy.identity(), "kind": type(self).__name__}
@@ -368,7 +325,17 @@ class Variant(Policy):
 
 
 class MeanOnlyPolicy(Variant):
-    """GAR's mean motion. Its commands are still sampled."""
+    """GAR's mean motion. Its commands are still sampled. For a tuned mixture, that is at temperature 0."""
+
+    def __init__(self, policy: GARPolicy, seed: int | None = None) -> None:
+        super().__init__(policy, seed)
+        self._noise_shape = self.policy._noise_shape
+
+    @staticmethod
+    def _base(policy: GARPolicy) -> GARPolicy:
+        return policy.with_temperature(0) if policy.readouts.is_tuned_mixture else policy.gaussian()
 
     def _chunks(self, batch: Batch, noise: Tensor | None) -> Tensor:
+        if noise is not None and self.policy.readouts.mixture is not None:  # never the broad component
+            noise = torch.cat([noise[:, :-1], torch.zeros_like(noise[:, -1:])], 1)
         return self.policy._chunks(batch, noise, mean_only=True)

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from gar_gym.distributions import Commands, Coordinates, Gaussian
+from gar_gym.distributions import ChunkDistribution, Commands, Coordinates, Gaussian
 from gar_gym.readouts.adjustment import Adjustment
 from gar_gym.readouts.mixture import Mixture
 from gar_gym.readouts.paper import PaperNetwork
@@ -105,6 +105,10 @@ class Readouts(nn.Module):
         counts = {"components": mixture.architecture["components"], "passes": len(mixture.times)}
         return {**counts, "temperature": round(float(mixture.temperature), 6)}
 
+    @property
+    def is_tuned_mixture(self) -> bool:
+        return self.mixture is not None and len(self.adjustments) > 0
+
     def record_fit(self, summary: dict[str, Any], average_factor: Float[Tensor, "d d"] | None) -> None:
         """Say what is known of the weights as they are now."""
         self._fit = _Fit(self._weights_digest(), summary, average_factor)
@@ -116,6 +120,7 @@ class Readouts(nn.Module):
     def without_mixture(self) -> Readouts:
         """A copy that has the Gaussian alone. What fine-tuning learned belongs to the narrow components."""
         other, (_, summary, factor) = deepcopy(self), self._present_fit()
+        summary = {"recipe": "the untuned Gaussian of a tuned mixture"} if self.adjustments else summary
         other.mixture, other.adjustments = None, nn.ModuleList()
         for key in ("mixture", "adjustments"):
             other.architecture.pop(key, None)
@@ -171,6 +176,14 @@ class Readouts(nn.Module):
         inputs, base = mixture.prepare(features, end, cues)
         gaussian, commands = mixture(inputs, base, self.coordinates)
         return *self._adjusted(gaussian, commands, inputs), inputs
+
+    def in_units(
+        self, gaussian: Gaussian, commands: Commands, scale: Tensor, offset: Tensor
+    ) -> ChunkDistribution:
+        """The distribution in the environment's units."""
+        if (dtype := gaussian.loc.dtype) is torch.float64:
+            scale, offset = scale.to(dtype), offset.to(dtype)
+        return ChunkDistribution(gaussian, commands, self.coordinates, scale, offset)
 
     def _adjusted(self, gaussian: Gaussian, commands: Commands, inputs: Tensor) -> tuple[Gaussian, Commands]:
         for adjustment in self.adjustments:

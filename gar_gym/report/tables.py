@@ -250,9 +250,11 @@ def fit_summaries(policies: Mapping[str, Result]) -> Table:
         summary, held_out = policy["summary"], policy["summary"].get("held_out") or {}
         errors = (error_quartiles(held_out, key) for key in ("mean_error", "sd_error"))
         counts = (number(summary.get(key), ",") for key in ("fitting_contexts", "teacher_samples"))
-        rows.append([name, summary.get("recipe", ""), policy["readouts"]["covariance"], *counts, *errors])
+        kind, mixture = policy["readouts"]["covariance"], policy["readouts"].get("mixture")
+        kind = f"{kind}, in a mixture of {mixture['components']}" if mixture else kind
+        rows.append([name, summary.get("recipe", ""), kind, *counts, *errors])
     headers = ["policy", "recipe", "covariance", "contexts", "teacher samples", "mean error %", "SD error %"]
-    note = "Against the bank's own held-out samples, whose noise inflates the SD error where they are few."
+    note = "The single Gaussian against the bank's held-out samples, whose noise inflates the SD error."
     return Table("fits", "Fits", headers, rows, note, 3)
 
 

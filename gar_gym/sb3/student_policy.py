@@ -16,7 +16,7 @@ from torch.distributions import kl_divergence
 
 from gar_gym.distributions import ChunkDistribution, Coordinates
 from gar_gym.policies.base import BasePolicy
-from gar_gym.policies.gar import GARPolicy
+from gar_gym.policies.gar import GARPolicy, own_gaussian
 from gar_gym.readouts import Readouts
 from gar_gym.readouts.correlations import ChainGrid
 from gar_gym.readouts.residual import ResidualNetwork
@@ -68,7 +68,7 @@ class StudentPolicy(PriorPolicy):
         activation_fn: type[nn.Module] = nn.SiLU,
         **options: Any,
     ) -> None:
-        super().__init__(interface, prior and prior.gaussian(), **options)
+        super().__init__(interface, prior and own_gaussian(prior), **options)
         (width, summary, constant), shape, parts = sizes, interface.layout.shape, flatten(interface.space)
         self._own_vectors = vector_sizes(interface.space, self.frames)
         self._texts = [key for key, part in parts.items() if part.shape is None]

@@ -88,6 +88,28 @@ def test_ppo_starts_at_the_prior_and_runs_the_teacher_once_a_decision(mixed):
     tuned = model.to_gar()
     assert (torch.distributions.kl_divergence(*(p.distribution(UNSEEN) for p in (tuned, mixed))) > 0).all()
     assert tuned.gaussian().identity() == mixed.gaussian().identity()
+    assert "untuned" in tuned.gaussian().readouts.summary["recipe"]
+    motion = tuned.mean_only().act(UNSEEN.repeat(20, axis=0), seed=0)[::20, :, 0]
+    np.testing.assert_allclose(motion, tuned.act(UNSEEN, deterministic=True)[..., 0], atol=1e-4)
+    with pytest.raises(ValueError, match="needs a single Gaussian"):
+        PriorPPO("MlpPolicy", Drift(3), tuned)
+
+
+def test_a_coarse_teachers_components_are_wider_than_its_rounding():
+    teacher = analytic_teacher(model=GaussianFlow(4, 2).bfloat16(), num_steps=1)
+    recipe = replace(BRIEF, schedule=replace(BRIEF.schedule, max_updates=400))
+    distribution = distill(teacher, contexts(200), recipe=recipe, components=4).distribution(UNSEEN)
+    chunks = distribution.narrow.mean[:, 1]
+    moved = chunks + 2**-9 * torch.randn(chunks.shape, generator=torch.Generator().manual_seed(0))
+    assert (distribution.log_prob(chunks) - distribution.log_prob(moved)).mean() < 1
+
+
+@pytest.mark.gpu
+def test_every_component_is_drawn_on_a_gpu():
+    policy, rows = distill(analytic_teacher(), contexts(60), recipe=BRIEF, components=8), contexts(1000)
+    expected = policy.act(rows, seed=0)
+    np.testing.assert_allclose(policy.to("cuda").act(rows, seed=0), expected, atol=1e-3)
+    assert policy.log_prob(rows, expected).isfinite().all()
 
 
 @pytest.mark.slow
@@ -163,7 +185,9 @@ def test_the_gaussian_is_that_of_components_1_and_too_few_contexts_give_it_alone
 
 
 def test_one_bank_serves_every_count_and_covariance(tmp_path):
-    make = partial(distill, analytic_teacher(), contexts(60), recipe=BRIEF, bank=tmp_path)
+    make = partial(
+        distill, analytic_teacher(), contexts(200), recipe=replace(BRIEF, budget=600), bank=tmp_path
+    )
     assert [make(**o).components for o in ({"components": 4}, {"components": 7}, {"covariance": "full"})] == [
         4,
         7,
