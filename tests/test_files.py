@@ -36,7 +36,7 @@ def teacher():
 
 def test_format_1_opens_whole():
     expected = json.loads((FIXTURES / "expected.json").read_text())
-    for name in ("policy", "paper-policy"):
+    for name in ("policy", "paper-policy", "tuned-policy"):
         policy, observations = (
             GARPolicy.load(FIXTURES / name, teacher()),
             np.float32(expected["observations"]),

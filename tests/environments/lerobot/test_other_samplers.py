@@ -14,10 +14,11 @@ from benchmarks import pusht_features
 from benchmarks.random_vlas import statistics
 from benchmarks.small_smolvla import WORDS, features, word_tokenizer
 from benchmarks.tasks import TEACHERS
-from gar_gym import ActionLayout, TeacherPolicy, evaluate, load_teacher
+from gar_gym import ActionLayout, TeacherPolicy, collect, evaluate, load_teacher, read_demonstrations
 from gar_gym.teachers.probes import made_up
 from tests.environments.lerobot.checks import observations, require_distillable, require_faithful
 from tests.environments.lerobot.tiny import save_random
+from tests.formats import write_lerobot
 
 load = partial(load_teacher, device="cpu")
 WORLD = "observation.environment_state"
@@ -78,6 +79,7 @@ def save(folder, kind, cameras=("top", "side"), state=5, action=4, **options):
         ("multi_task_dit", {"objective": "flow_matching", "n_obs_steps": 1}),
         ("multi_task_dit", {"objective": "flow_matching", "integration_method": "rk4"}),
         ("xvla", {}),
+        ("xvla", {"action_mode": "so101_bimanual", "max_state_dim": 20, "state": 12, "action": 12}),
     ],
 )
 def test_an_episode_is_the_same_as_under_lerobots_select_action(kind, options, tmp_path):
@@ -106,6 +108,31 @@ def test_an_episode_is_the_same_as_under_lerobots_select_action(kind, options, t
         inputs = {key: part if key == "task" else part[None] for key, part in inputs.items()}
         np.testing.assert_allclose(action, post(theirs.select_action(pre(inputs)))[0], atol=5e-4)
     require_distillable(teacher, partial(load, folder), tmp_path / "policy")
+
+
+def test_a_recorded_dataset_gives_a_policy_with_history_its_contexts(tmp_path):
+    teacher, rng = load(save(tmp_path, "multi_task_dit", ["top"])), np.random.default_rng(0)
+    episodes = [
+        {
+            "observation.images.top": rng.integers(256, size=(6, 32, 32, 3), dtype=np.uint8),
+            "observation.state": rng.normal(size=(6, 5)).astype(np.float32),
+            "action": rng.normal(size=(6, 4)).astype(np.float32),
+            "task": np.array("open the drawer"),
+        }
+        for _ in range(4)
+    ]
+    write_lerobot(tmp_path / "data", "v3.0", episodes, "image")
+    bank = collect(
+        teacher, read_demonstrations(tmp_path / "data"), tmp_path / "bank", samples=2, probe_time=0.5
+    )
+    shard = next(bank.shards())
+    for row, heard in zip(shard.row.tolist(), shard.features, strict=True):
+        episode, frames = episodes[row // 6], [max(row % 6 - 1, 0), row % 6]
+        seen = {"top_image": episode["observation.images.top"], "state": episode["observation.state"]}
+        batch = teacher.reader.read_one(
+            {k: part[frames] for k, part in seen.items()} | {"instruction": "open the drawer"}
+        )
+        np.testing.assert_allclose(heard, teacher.probe(batch, shard.noise, 0.5)[0][0], atol=1e-4)
 
 
 def test_options_and_another_process(tmp_path):
