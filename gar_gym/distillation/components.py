@@ -29,6 +29,8 @@ WHITENING = 0.1
 # Components must come this much nearer to held-out samples than the mean does, or they know too little.
 _USEFUL_SHARE = 0.8
 _WIDTH_WEIGHT, _NARROWEST, _SMALL_ERROR, _SHRINKAGE = 0.03, 0.02, 0.2, 0.01
+# The loss of an error of about 1% of the teacher's noise.
+_ENOUGH = 0.1
 _MOST_EPOCHS, _FEWEST_UPDATES = 100, 200
 _EPSILON, _COARSE_ROUNDING = torch.finfo(torch.float32).eps, torch.finfo(torch.bfloat16).eps
 # The linear parts are solved on a sample, since all the features would not fit in memory.
@@ -102,6 +104,9 @@ def add_mixture(
     """Fit narrow components, and add them if they were asked for or are of use. Returns a report."""
     plan, coordinates, x_shape = banks[0].pass_plan, deepcopy(readouts.coordinates), readouts.noise.shape
     assert plan is not None
+    is_asked_for = bool(recipe.components) or len(plan.times) > 1
+    if not (is_asked_for or coordinates.size):  # a chain already gives commands alone all that they need
+        return {"kept": False, "error_share": 1.0}
     count, cues = recipe.components or DEFAULT_COMPONENTS, x_shape[0] * len(plan.runs) * plan.channels + 1
     with PrivateGenerator(seed):
         mixture = Mixture(coordinates, readouts.architecture["features"], x_shape, count, plan.times, cues)
@@ -120,7 +125,7 @@ def add_mixture(
         mixture, coordinates, rows, teacher_sd, _schedule(recipe.schedule, rows.fitting), seed, progress
     )
     share = error / max(distance_to_samples(readouts, banks), 1e-30) if coordinates.size else 1.0
-    if is_kept := bool(recipe.components) or len(plan.times) > 1 or share <= _USEFUL_SHARE:
+    if is_kept := is_asked_for or share <= _USEFUL_SHARE:
         readouts.mix(mixture.requires_grad_(False).cpu())
     return {"kept": is_kept, "error_share": share, "optimization": report}
 
@@ -207,6 +212,7 @@ def _schedule(own: Schedule, rows: int) -> Schedule:
         own,
         batch_size=batch_size,
         weight_decay=0.4 * own.weight_decay,
+        enough=_ENOUGH,
         tolerance=max(own.tolerance, 3e-3),
         evaluate_every=own.evaluate_every * 3 // 2,
         max_updates=min(updates, max(own.max_updates * 3 // 4, 1)) if own.max_updates else updates,

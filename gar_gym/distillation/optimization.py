@@ -22,7 +22,7 @@ class Schedule:
     From update ``hold`` on, ``patience`` evaluations without improvement multiply the learning rate by
     ``decay``. At ``min_learning_rate``, ``final_patience`` of them end the fit. An improvement must exceed
     ``tolerance`` times the loss. With ``average``, what is evaluated and kept is a moving average of the
-    weights, which decays by that factor at each update.
+    weights, which decays by that factor at each update. A tuning loss below ``enough`` ends the fit too.
     """
 
     learning_rate: float = 1e-3
@@ -37,6 +37,7 @@ class Schedule:
     max_updates: int | None = None
     tolerance: float = 1e-4
     average: float | None = None
+    enough: float | None = None
 
 
 class Plateau:
@@ -49,6 +50,8 @@ class Plateau:
     def finished(self, update: int, loss: float) -> bool:
         """Take in a tuning loss, lower ``learning_rate`` if that is due, and say whether to stop."""
         schedule = self.schedule
+        if schedule.enough is not None and loss < schedule.enough:
+            return True
         if self._reference - loss > max(schedule.tolerance * abs(loss), 1e-7):
             self._reference, self._stale = loss, 0
         else:

@@ -163,7 +163,14 @@ def test_banks_of_two_teachers_are_not_mixed(bank, tmp_path):
 def test_far_states_give_finite_and_bounded_noise(bank):
     policy = GARPolicy(analytic_teacher(), fit(bank))
     distribution = policy.distribution(30 * UNSEEN)
-    assert distribution.stddev.max() < 2 and distribution.log_prob(distribution.sample()).isfinite().all()
+    assert (
+        distribution.broad.stddev.max() < 2 and distribution.log_prob(distribution.sample()).isfinite().all()
+    )
+    # The components follow the teacher's own pass, which there is far noisier than it ever was in the fit.
+    own = (
+        TeacherPolicy(policy.teacher).act(30 * UNSEEN.repeat(50, axis=0), seed=0).reshape(100, 50, -1).std(1)
+    )
+    assert distribution.narrow.stddev.max() < 2 and distribution.stddev.max() < 3 * own.max()
 
 
 @pytest.mark.parametrize(("wiggle", "offset"), [(0.1, 0.0), (0.0, 300.0)])
