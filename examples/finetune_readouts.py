@@ -11,7 +11,7 @@ def hurried():
     return gym.wrappers.TransformReward(make_env(), lambda reward: reward - 0.01)
 
 
-prior = distill(make_teacher(), make_observations(500))
+prior = distill(make_teacher(), make_observations(500), samples=8)
 model = PriorPPO("ReadoutPolicy", make_vec_env(hurried, 16, chunks=prior), prior=prior, seed=0)
 tuned = model.learn(100_000).to_gar()  # simulator steps. It saves and serves like any GARPolicy.
 

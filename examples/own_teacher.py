@@ -62,6 +62,6 @@ def make_teacher():
 
 if __name__ == "__main__":
     teacher = make_teacher()
-    policy = distill(teacher, make_observations(500), seed=0)
+    policy = distill(teacher, make_observations(500), samples=8, seed=0)
     print("teacher success:", evaluate(TeacherPolicy(teacher), make_env).success.estimate)
     print("GAR success:", evaluate(policy, make_env).success.estimate)

@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from gar_gym import distill
 from gar_gym.sb3 import PriorPPO, make_vec_env
 
-prior = distill(make_teacher(), make_observations(500))
+prior = distill(make_teacher(), make_observations(500), components=1)  # the student is one Gaussian
 model = PriorPPO("MlpPolicy", make_vec_env(make_env, 16, chunks=prior), prior=prior, n_steps=32, seed=0)
 model.learn(12_000)
 

@@ -24,7 +24,7 @@ from gar_gym.teachers import FlowTransformer
 def distilled(out: Path) -> GARPolicy:
     teacher = FlowTransformer.load(TEACHERS / "libero").teacher()
     if not (claim(out) / "default").exists():
-        distill(teacher, demonstrations(), bank=out / "bank").save(out / "default")
+        distill(teacher, demonstrations(), components=1, bank=out / "bank").save(out / "default")
     return GARPolicy.load(out / "default", teacher)
 
 

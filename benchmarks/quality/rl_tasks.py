@@ -48,7 +48,7 @@ def prior(name: str, out: Path, pusht_zarr: Path | None = None) -> GARPolicy:
     if name not in DEMONSTRATIONS:
         stages = Stages(task, out.with_name("reference"), pusht_zarr)
         claim(folder, demonstrations=stages.data)
-        return stages.fitted()
+        return stages.fitted("one-gaussian")
     if not (claim(folder) / "teacher").exists():
         every = task.demonstrations()
         ends = every.episode_ends[: DEMONSTRATIONS[name]]
@@ -58,5 +58,5 @@ def prior(name: str, out: Path, pusht_zarr: Path | None = None) -> GARPolicy:
         )
     teacher = FlowTransformer.load(folder / "teacher").teacher()
     if not (folder / "prior").exists():
-        distill(teacher, env=task.make_env, contexts=3000, samples=8).save(folder / "prior")
+        distill(teacher, env=task.make_env, contexts=3000, samples=8, components=1).save(folder / "prior")
     return GARPolicy.load(folder / "prior", teacher)

@@ -28,7 +28,7 @@ def main(tasks: tuple[str, ...] = ("lift",), pusht_zarr: Path | None = None, dev
         for recipe in ("paper", "default"):
             with TemporaryDirectory() as folder:
                 start = time.perf_counter()
-                bank = collect(teacher, demonstrations, folder, recipe=recipe, contexts=6000)
+                bank = collect(teacher, demonstrations, folder, recipe=recipe, contexts=6000, components=1)
                 collected = time.perf_counter()
                 fit(bank, recipe=recipe, device=device)
                 totals.append((end := time.perf_counter()) - start)

@@ -96,6 +96,7 @@ def main() -> None:
         (60_000, 384, (16, 7, 32)),
         (200, 30, (50, 32, 1024)),
         (6000, 30, (16, 12, 1024)),
+        (24_000, 30, (8, 7, 1024)),
     ):
         with TemporaryDirectory() as folder:
             collection = measured(collect_bank, Path(folder), contexts, samples, shape)

@@ -72,7 +72,7 @@ def main(out: Path = Path("runs/smolvla"), updates: int = 4000) -> None:
         train(frames, out, updates)
     teacher = load_teacher(out / "teacher", image_size=IMAGE_SIZE)
     if not (out / "policy").exists():
-        distill(teacher, frames, samples=16, bank=out / "bank").save(out / "policy")
+        distill(teacher, frames, samples=16, components=1, bank=out / "bank").save(out / "policy")
 
 
 if __name__ == "__main__":

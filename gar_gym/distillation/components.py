@@ -201,6 +201,8 @@ def _train(
         # Rounding is white, so it needs room in every direction.
         white = (resolution / gaussian.scale.median(0).values).square().clamp(max=1)
         _set_noise(mixture, coordinates, missed / gaussian.scale, float(white.mean().nan_to_num()))
+        ratio = coordinates.motion(teacher_sd) / (WIDTH * gaussian.scale.square().mean(0).sqrt())
+        mixture.narrowness.copy_(ratio.log().mean().nan_to_num().exp())
     return report, float(missed.square().mean(1).sqrt().median())
 
 

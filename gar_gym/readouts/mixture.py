@@ -32,6 +32,7 @@ class Mixture(nn.Module):
         starts, cues: At temperature 1, for each component, from the broad one. The first two are zero.
         cue_slope: What the principal components owe to the noise alone.
         skip: The part of the mean that is linear in the network's inputs.
+        narrowness: How many times wider than a component the teacher's noise is, typically.
     """
 
     feature_mean: Float[Tensor, "execute features"]
@@ -41,6 +42,7 @@ class Mixture(nn.Module):
     weights: Float[Tensor, " components"]
     edges: Float[Tensor, " components-1"]
     temperature: Float[Tensor, ""]
+    narrowness: Float[Tensor, ""]
     cue_slope: Float[Tensor, "cues principal"]
     skip: Float[Tensor, "inputs execute*dim"]
     correlation_tril: Float[Tensor, "d d"]
@@ -69,6 +71,7 @@ class Mixture(nn.Module):
             "weights": weights,
             "edges": edges_of(weights),
             "temperature": torch.ones(()),
+            "narrowness": torch.ones(()),
             "cue_slope": torch.zeros(cues, network.input_size),
             "skip": torch.zeros(self.input_size, math.prod(shape)),
             "correlation_tril": torch.eye(coordinates.size),

@@ -88,6 +88,10 @@ class PriorPolicy(policies.BasePolicy):
         self.kl_coef = self.ent_coef = 0.0
         self.measures: list[Tensor] = []
 
+    @classmethod
+    def default_kl_coef(cls, prior: GARPolicy | None) -> float:
+        return cls.KL_COEF
+
     @abstractmethod
     def get_distribution(self, inputs: Inputs) -> ChunkDistribution: ...
 

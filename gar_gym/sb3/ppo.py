@@ -44,7 +44,7 @@ class PriorPPO(PPO):
         env: An environment or a ``VecEnv``, which takes single actions or is wrapped by the prior.
         prior: It is left as it is, and is not saved.
         kl_coef: A number, or a function of the progress remaining, from 1 to 0. By default 1e-4 for
-            readouts, and 0.02 for a student.
+            readouts (less for a mixture, whose KL is larger), and 0.02 for a student.
         kl_target: Adapt the weight after each update, to hold the KL near so many nats a decision.
         warm_start: A student first imitates the prior, over one rollout of the prior's and two of its own.
         max_widening: Readouts explore with up to so many times their noise, as far as the returns survive it.
@@ -81,7 +81,7 @@ class PriorPPO(PPO):
         **options: Any,
     ) -> None:
         kind: Any = self._get_policy_from_name(policy) if isinstance(policy, str) else policy
-        kl_coef = kind.KL_COEF if kl_coef is None else kl_coef
+        kl_coef = kind.default_kl_coef(prior) if kl_coef is None else kl_coef
         if _init_setup_model:
             if not isinstance(prior, GARPolicy):
                 raise TypeError(f"prior must be a GARPolicy, as distill returns; got {type(prior).__name__}.")
@@ -180,7 +180,7 @@ class PriorPPO(PPO):
             self._replay = CriticReplay(self.policy, rollout_buffer) if tunes_readouts else None
             self.widening.start(env.num_envs)
         if tunes_readouts:
-            self.widening.adopt(float(self.policy.adjustment.exploration_scale))  # after set_parameters
+            self.widening.adopt(self.policy.widening)  # after set_parameters
         normalizer = self.get_vec_normalize_env()
 
         def on_step(steps: int, **usual: Any) -> bool:

@@ -51,6 +51,8 @@ class ReadoutPolicy(PriorPolicy):
         if readouts.architecture["network"] == "residual":
             inputs = min(inputs, _LEADING_COMPONENTS)
         self.adjustment = Adjustment(self.coordinates, [inputs, *self.widths["pi"]])
+        self._unit = self.noise_unit(prior)
+        self.widen(1)
         latents = floats(2, layout.execute, len(layout.commands))
         self._finish((readouts.mixture or readouts.network).input_size, {"latents": latents}, learning_rate)
 
@@ -78,8 +80,23 @@ class ReadoutPolicy(PriorPolicy):
             prior.coordinates.commands(whitened),
         )
 
+    @staticmethod
+    def noise_unit(prior: GARPolicy) -> float:
+        """A component's own noise would teach nothing, so a mixture explores from half of the teacher's."""
+        mixture = prior.readouts.mixture
+        return 1.0 if mixture is None else max(float(mixture.narrowness) / 2, 1.0)
+
+    @classmethod
+    def default_kl_coef(cls, prior: GARPolicy | None) -> float:
+        """The same move costs more nats beside narrower noise."""
+        return cls.KL_COEF / (cls.noise_unit(prior) ** 2 if isinstance(prior, GARPolicy) else 1)
+
+    @property
+    def widening(self) -> float:
+        return float(self.adjustment.exploration_scale) / self._unit
+
     def widen(self, factor: float) -> None:
-        self.adjustment.exploration_scale.fill_(factor)
+        self.adjustment.exploration_scale.fill_(factor * self._unit)
 
     def to_gar(self, seed: int | None = None, copy: bool = True) -> GARPolicy:
         """Without ``copy``, it follows this actor as it learns."""

@@ -55,7 +55,9 @@ def test_the_summary_names_the_contexts_where_the_mean_is_unsafe():
         return torch.where(c[:, :1, None] > 0, modes, model.velocity(c, x, t.flatten()))
 
     observations = contexts(480)
-    policy = distill(analytic_teacher(model=model, velocity=velocity, num_steps=10), observations)
+    policy = distill(
+        analytic_teacher(model=model, velocity=velocity, num_steps=10), observations, components=1
+    )
     held_out = policy.readouts.summary["held_out"]
     flagged = observations[[place["row"] for place in held_out["hollow"]]]
     assert (flagged[:, 0] > 0).all() and len(flagged) > 0.25 * held_out["contexts"]
@@ -108,7 +110,10 @@ def test_rounds_teach_it_the_states_that_it_visits():
     def error(policy):
         return (policy.distribution(visited).variance.flatten(1) / true).log().abs().median()
 
-    assert error(distill(teacher, corner, env=Drift, contexts=300)) < 0.2 * error(distill(teacher, corner))
+    without, with_rounds = (
+        distill(teacher, corner, env=env, contexts=300, components=1) for env in (None, Drift)
+    )
+    assert error(with_rounds) < 0.2 * error(without)
 
 
 def test_no_dataset_is_needed_and_every_sample_is_counted(tmp_path):

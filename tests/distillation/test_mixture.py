@@ -80,6 +80,10 @@ def test_files_keep_the_mixture_and_its_temperature(mixed, tmp_path):
 def test_ppo_starts_at_the_prior_and_runs_the_teacher_once_a_decision(mixed):
     model = PriorPPO("ReadoutPolicy", Drift(3), mixed, n_steps=16, batch_size=16, seed=0)
     np.testing.assert_allclose(model.to_gar().act(UNSEEN, seed=0), mixed.act(UNSEEN, seed=0), atol=1e-5)
+    inputs, prior = model.policy.observe(rows := UNSEEN.repeat(50, axis=0))
+    explored = model.policy.executed(model.policy(inputs)[0], prior) - prior.mean
+    share = explored[..., 0].std() / mixed.distribution(rows[::50]).stddev[..., 0].mean()
+    assert 0.3 < share < 0.8  # about half of the teacher's noise, however narrow the components are
     model.learn(16)
     network = mixed.teacher.model
     network.encoded = network.evaluations = 0
