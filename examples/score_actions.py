@@ -12,7 +12,7 @@ teacher = FlowTransformer.load(Path(__file__).parents[1] / "benchmarks/teachers/
 # This teacher sees two frames of: agent x, y; block x, y, angle.
 state = np.array([[150.0, 400.0, 240.0, 290.0, 0.6]] * 2)
 nearby = state + np.random.default_rng(0).normal(0, [10, 10, 10, 10, 0.1], (400, 1, 5))
-policy = distill(teacher, nearby)
+policy = distill(teacher, nearby, components=1)  # one Gaussian has an exact entropy and KL
 
 chunk = TeacherPolicy(teacher).act(state, seed=0)  # [8, 2]: targets in pixels
 distribution = policy.distribution(state)  # one pass of the teacher; scoring needs no more

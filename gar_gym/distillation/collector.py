@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from itertools import batched
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from gar_gym.distillation import probe_choice
 from gar_gym.distillation.bank import Shard, passes_each
 from gar_gym.distillation.contexts import Split
 from gar_gym.distillation.forecast import forecast
-from gar_gym.distillation.passes import MOST_PASSES, Passes, PassPlan, packed
+from gar_gym.distillation.passes import MOST_PASSES, Passes, PassPlan, packed, used_channels
 from gar_gym.distillation.plausibility import require_plausible_teacher
 from gar_gym.distillation.recipes import Recipe
 from gar_gym.distillation.sources import CONTEXTS_IN_MEMORY, Source, groups_of
@@ -59,10 +59,14 @@ class Collector:
         self.probe = torch.zeros_like(probe) if self.antithetic else probe
         self.passes = 0 if recipe.components == 1 else recipe.passes
         if self.passes > 1 and not self.chooses:
-            self.plan(self.probe_time)  # which refuses a sampler that has no later step
+            PassPlan.of(teacher, self.probe_time, self.passes, 1)  # it refuses a sampler with no later step
 
     def plan(self, time: float, passes: int | None = None) -> PassPlan:
-        return PassPlan.of(self.teacher, time, passes or self.passes)
+        return PassPlan.of(self.teacher, time, passes or self.passes, self._channels)
+
+    @cached_property
+    def _channels(self) -> int:
+        return used_channels(self.teacher, self.source.read(np.zeros(1, int)))
 
     def require_sound_teacher(self, rows: Int[np.ndarray, " contexts"], extent: np.ndarray | None) -> None:
         """Verify it on pairs of these contexts, and see that its spread is not absurd."""

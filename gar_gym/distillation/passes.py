@@ -13,6 +13,7 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from gar_gym.teachers import Teacher
+from gar_gym.teachers.observations import Batch
 
 type Noise = Float[Tensor, "*leading draws horizon noise_dim"]
 
@@ -37,7 +38,7 @@ class PassPlan:
     is_precise: bool = True
 
     @classmethod
-    def of(cls, teacher: Teacher, probe_time: float, passes: int) -> PassPlan:
+    def of(cls, teacher: Teacher, probe_time: float, passes: int, channels: int) -> PassPlan:
         """A second pass is made halfway from the first to the action."""
         sampler, times = teacher.sampler, [probe_time]
         if passes == 2:
@@ -46,7 +47,6 @@ class PassPlan:
                     f"passes=2 needs a step of the sampler after probe_time={probe_time}, and it has none."
                 )
             times.append(max(sampler.nearest_probe_time((1 + probe_time) / 2), float(min(later))))
-        channels = teacher.layout.dim if teacher.decode is None else teacher.x_shape[1]
         return cls(
             times,
             [list(map(float, sampler.noise_weights(time))) for time in times],
@@ -98,6 +98,19 @@ class PassPlan:
             free -= free.mean(1, keepdims=True)
             noise[:, a:b, :, : self.channels] = free + sums[..., run, :] / (b - a) ** 0.5
         return torch.from_numpy(np.stack([noise, -noise], 1)).flatten(0, 1)[:count]
+
+
+def used_channels(teacher: Teacher, batch: Batch) -> int:
+    """How many of ``x``'s channels come before its padding: those that ``decode`` never reads."""
+    if teacher.decode is None:
+        return teacher.layout.dim
+    (horizon, width), generator = teacher.x_shape, torch.Generator().manual_seed(0)
+    x = 0.2 * torch.randn(horizon, width, generator=generator, dtype=torch.float32)
+    moved = x + 0.3 * torch.eye(width + 1, width, dtype=torch.float32)[:, None]  # the last row is not
+    with teacher.frozen():
+        chunks = teacher.executed(moved.to(teacher.device), batch, np.zeros(width + 1, int))
+    is_read = ~torch.isclose(chunks[:-1], chunks[-1]).flatten(1).all(1)
+    return int(is_read.nonzero().max()) + 1 if is_read.any() else width
 
 
 def _stratified(size: int, rng: np.random.Generator) -> Float[np.ndarray, "size size"]:

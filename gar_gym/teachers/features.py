@@ -24,7 +24,10 @@ class FeatureTap:
 
     Attributes:
         width: How many features each of those had, in the last step.
+        folds: Whether the draws of one context may lie end to end, as the last tokens of one row.
     """
+
+    folds = False
 
     def __init__(self, projection: nn.Module, axes: str | None, layout: ActionLayout) -> None:
         layers = [module for module in projection.modules() if isinstance(module, nn.Linear | nn.Conv1d)]
@@ -75,7 +78,9 @@ class FeatureTap:
     def _arrange(self, given: Tensor, count: int) -> tuple[Tensor, ...]:
         """For each copy of the batch."""
         features, horizon, execute = given, self._layout.horizon, self._layout.execute
-        if given.ndim == 2 and len(given) != count and len(given) % (count * horizon) == 0:
+        if self.folds and len(given) < count:
+            features = given[:, -(count // len(given)) * horizon :].reshape(count, horizon, -1)
+        elif given.ndim == 2 and len(given) != count and len(given) % (count * horizon) == 0:
             features = given.reshape(-1, horizon, given.shape[1])
         elif given.ndim == 2:
             features = given[:, None].expand(-1, horizon, -1)

@@ -188,6 +188,11 @@ def test_the_gaussian_is_that_of_components_1_and_too_few_contexts_give_it_alone
         fit(tmp_path, components=8)
 
 
+def test_padding_that_decode_never_reads_gets_no_noise(tmp_path):
+    teacher = analytic_teacher(noise_dim=6, decode=lambda x, _: x[..., [2, 0]].tanh())
+    assert collect(teacher, contexts(40), tmp_path, recipe=BRIEF).pass_plan.channels == 3
+
+
 def test_one_bank_serves_every_count_and_covariance(tmp_path):
     make = partial(
         distill, analytic_teacher(), contexts(200), recipe=replace(BRIEF, budget=600), bank=tmp_path

@@ -51,6 +51,7 @@ class VLATeacher(FlowTeacher, ABC):
                 return encode(observations)
 
         super().__init__(model, encode=trimmed, reference=self.own_inference, **options)
+        self.tap.folds = True
 
     @abstractmethod
     def own_inference(
