@@ -32,7 +32,7 @@ def main(episodes: int = 100) -> None:
     for model in (lift, FlowTransformer(replace(lift.config, width=512, depth=12))):
         teacher = model.teacher()
         states = np.random.default_rng(0).normal(size=(64, *teacher.observation_space.shape))
-        policy = distill(teacher, states, samples=2, progress=False)
+        policy = distill(teacher, states, samples=2, components=1, progress=False)
         unchecked = copy(policy)
         unchecked.glance = lambda _: None
         ms = measure_latency(

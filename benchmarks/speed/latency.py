@@ -15,7 +15,7 @@ from gar_gym.evaluation.speed import SHIPPED
 from gar_gym.teachers import FlowTransformer
 
 
-def main(device: str = "cpu") -> None:
+def main(device: str = "cpu", components: int = 1) -> None:
     """The trained Lift teacher (64 × 3), and the same design wider and deeper, with random weights."""
     lift, columns = TASKS["lift"].teacher().model, {}
     wider, widest = (
@@ -30,7 +30,7 @@ def main(device: str = "cpu") -> None:
         (wider, 1, True),
     )
     for model, batch, compiled in (*cases, (widest, 1, False)):
-        arguments = Bench(batches=(batch,), compile=compiled, repeats=400, seconds=10)
+        arguments = Bench(components=components, batches=(batch,), compile=compiled, repeats=400, seconds=10)
         (timing,) = time_teacher(model.teacher().to(device), arguments)["timings"]
         name = f"{model.config.width} × {model.config.depth}, batch {batch}" + ", compiled" * compiled
         shipped, *others = timing["calls"]

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import rich
 import torch
+import tyro
 from gymnasium import spaces
 from torch import Tensor, nn
 
@@ -53,7 +54,9 @@ class WideFlow(nn.Module):
         return 4 * self.out(hidden.tanh_()) - x
 
 
-def collect_bank(folder: Path, contexts: int, samples: int, shape: tuple[int, int, int]) -> None:
+def collect_bank(
+    folder: Path, contexts: int, samples: int, shape: tuple[int, int, int], components: int
+) -> None:
     torch.manual_seed(0)
     model = WideFlow(*shape)
     teacher = FlowTeacher(
@@ -65,8 +68,8 @@ def collect_bank(folder: Path, contexts: int, samples: int, shape: tuple[int, in
         observation_space=spaces.Box(0, 255, (128, 128, 3), np.uint8),
         layout=ActionLayout(*shape[:2], commands=[Command(0)]),
     )
-    recipe = "paper" if samples > 30 else "default"
-    collect(teacher, Pictures(contexts * 6 // 5), folder, recipe=recipe, contexts=contexts, samples=samples)
+    options = {"recipe": "paper"} if samples > 30 else {"components": components}
+    collect(teacher, Pictures(contexts * 6 // 5), folder, contexts=contexts, samples=samples, **options)
 
 
 def fit_bank(folder: Path) -> None:
@@ -88,7 +91,7 @@ def measured(function, *arguments) -> list[str]:
         return pool.submit(_timed, function, *arguments).result()
 
 
-def main() -> None:
+def main(components: int = 1) -> None:
     rows = []
     for contexts, samples, shape in (
         (600, 384, (16, 7, 32)),
@@ -99,7 +102,7 @@ def main() -> None:
         (24_000, 30, (8, 7, 1024)),
     ):
         with TemporaryDirectory() as folder:
-            collection = measured(collect_bank, Path(folder), contexts, samples, shape)
+            collection = measured(collect_bank, Path(folder), contexts, samples, shape, components)
             fitting = measured(fit_bank, Path(folder)) if samples <= 30 else ["", ""]
         rows.append([f"{contexts:,}", str(samples), " × ".join(map(str, shape)), *collection, *fitting])
     headers = ["contexts", "samples", "horizon × dim × features", "collect s", "GB", "default fit s", "GB"]
@@ -107,4 +110,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    tyro.cli(main)

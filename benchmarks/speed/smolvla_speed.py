@@ -82,7 +82,7 @@ def main(folder: Path = Path("runs/smolvla-full"), device: str = "cpu") -> None:
         ["peak memory of the process, GB", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f}"]
     )
 
-    policy = distill(teacher, contexts, samples=2)
+    policy = distill(teacher, contexts, samples=2, components=1)
     # It costs nothing to step, so that the teacher and the update are all that is timed.
     env = make_vec_env(lambda: StillLife(teacher.observation_space, contexts[0], 7), 2, chunks=policy)
     model = PriorPPO("ReadoutPolicy", env, policy, n_steps=8)

@@ -33,7 +33,7 @@ def measure(checkpoint: Path, arguments: Bench, contexts: int) -> dict:
     for count in (contexts // 4, contexts) if contexts else ():  # the difference leaves out the checks
         with TemporaryDirectory() as folder:
             start = time.perf_counter()
-            collect(teacher, observations[:count], folder, progress=False)
+            collect(teacher, observations[:count], folder, components=arguments.components, progress=False)
             seconds.append(time.perf_counter() - start)
     if seconds:
         result["minutes_for_6000_contexts"] = 100 * (seconds[1] - seconds[0]) / (contexts - contexts // 4)
@@ -44,11 +44,16 @@ def main(
     kinds: tuple[str, ...] = ("smolvla", "pi0"),
     device: str = "cpu",
     compile: bool = False,
+    components: int = 1,
     out: Path = Path("runs/vlas"),
 ) -> None:
     gpu = device != "cpu"
     arguments = Bench(
-        device=device, compile=compile, batches=(1, 64) if gpu else (1,), seconds=10 if gpu else 60
+        components=components,
+        device=device,
+        compile=compile,
+        batches=(1, 64) if gpu else (1,),
+        seconds=10 if gpu else 60,
     )
     for kind in kinds:
         folder = claim(out / kind).resolve()

@@ -63,6 +63,8 @@ class Bench(WithPolicy):
 
     policy: str | None = None
     """A policy's folder. By default unfitted readouts, which take just as long."""
+    components: int | None = None
+    """Of those unfitted readouts: by default 64, or 1 for a single Gaussian."""
     observations: tuple[str, ...] = ()
     """As for collect. By default they are made up."""
     batches: tuple[int, ...] = (1, 64)

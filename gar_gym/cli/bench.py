@@ -43,12 +43,13 @@ def time_teacher(teacher: Teacher, arguments: Bench) -> dict[str, Any]:
         module.eval()
     contexts, repeats = _contexts(arguments, teacher), whole_number("repeats", arguments.repeats)
     if arguments.policy:
+        if arguments.components is not None:
+            raise ValueError("--components is for unfitted readouts; a --policy has its own.")
         policy = GARPolicy.from_pretrained(arguments.policy, teacher)
     else:  # latency depends on the readouts' shapes, not on how well they were fitted
         brief = replace(RECIPES["default"], samples=2, schedule=Schedule(evaluate_every=1, max_updates=1))
-        policy = distill(
-            teacher, join(contexts[:4]), recipe=brief, components=DEFAULT_COMPONENTS, progress=False
-        )
+        count = DEFAULT_COMPONENTS if arguments.components is None else arguments.components
+        policy = distill(teacher, join(contexts[:4]), recipe=brief, components=count, progress=False)
     names: Sequence[str] | None = arguments.interfaces
     if names is None:
         names = tuple(name for name, (_, package) in _INTERFACES.items() if find_spec(package))

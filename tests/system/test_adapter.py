@@ -29,6 +29,6 @@ def test_an_adapter_from_another_package_is_found_here_and_in_rays_workers(tmp_p
     here, spread = (
         {path.name: path.read_bytes() for path in tmp_path.glob(f"{out}/*")} for out in ("here", "spread")
     )
-    assert here == spread and len(here) == 4
+    assert here == spread and len(here) == 6
     assert "do not apply to tiny_flow: image_size" in collect("a", options='{"image_size": 8}').stderr
     assert "no adapter for a model of type 'tiny_flow'" in collect("b", where={"cwd": tmp_path}).stderr
