@@ -99,10 +99,10 @@ class Collector:
             """For each candidate, what a readout would read, and what it would have to add."""
             condition, noise, columns = teacher.condition(batch), self._noise(group, 2), []
             chunks = teacher.sample(batch, noise, condition, max_rows)
-            for plan in plans:  # a mixture's readouts aim at each sample, and are told its noise
-                features, end = teacher.passes(batch, plan.starts(self._drawn(noise)), plan.times, condition)
-                told = plan.sums(self._drawn(noise))[:, :, teacher.layout.executed_steps(teacher.x_shape[0])]
-                columns += [torch.cat([features, told.to(features)], -1)[:, 0], (chunks - end)[:, 0]]
+            for plan in plans:  # a mixture's readouts aim at one sample, and are told its noise
+                features, end = teacher.passes(batch, plan.starts(noise[:, :1]), plan.times, condition)
+                told = plan.sums(noise[:, 0])[:, teacher.layout.executed_steps(teacher.x_shape[0])]
+                columns += [torch.cat([features[:, 0], told.to(features)], -1), chunks[:, 0] - end[:, 0]]
             for time in () if plans else times:
                 features, end = teacher.probe(batch, self.probe, time, condition)
                 columns += [features, chunks.mean(1) - end]
@@ -191,7 +191,7 @@ class Collector:
         self, samples: int, plan: PassPlan | None, count: int, batch: Batch, rows: np.ndarray, max_rows: int
     ) -> list[Tensor]:
         """A shard's columns; and with a ``plan``, those of ``count`` passes at each context."""
-        teacher, noise = self.teacher, self._drawn(self._noise(rows, samples))
+        teacher, noise = self.teacher, self._noise(rows, samples)
         temperature = noise.new_ones(noise.shape[:2])
         if count > (warm := min(samples, MOST_PASSES)):
             cool, own = self._cool_noise(rows)
@@ -212,19 +212,22 @@ class Collector:
             raise ValueError("The teacher's features, the projection's input, contain NaN or infinity.")
         return [output.to("cpu", copy=True) for output in outputs]
 
-    def _drawn(self, noise: Tensor) -> Float[Tensor, "contexts samples draws horizon noise_dim"]:
-        return noise.reshape(*noise.shape[:2], -1, *self.teacher.x_shape)
-
     def _cool_noise(self, rows: np.ndarray) -> tuple[Float[Tensor, "contexts 1"], Tensor]:
         """A temperature for each context, and one noise at it. Half are zero, which gives the mode."""
         streams = [stream(self.seed, _COOL, row) for row in rows.tolist()]
         cool = torch.tensor([[max(rng.uniform(-1, 1), 0)] for rng in streams], dtype=torch.float32)
-        noise = np.stack([rng.standard_normal((1, *self.teacher.noise_shape), np.float32) for rng in streams])
-        return cool, cool[..., None, None, None] * self._drawn(torch.from_numpy(noise))
+        return cool, cool[..., None, None, None] * self._draw(streams, 1)
 
-    def _noise(self, rows: np.ndarray, samples: int) -> Float[Tensor, "contexts samples *noise_shape"]:
+    def _noise(
+        self, rows: np.ndarray, samples: int
+    ) -> Float[Tensor, "contexts samples draws horizon noise_dim"]:
         """Each context has its own stream, so its noise does not depend on batching or resuming."""
-        shape = (samples // 2 if self.antithetic else samples, *self.teacher.noise_shape)
-        draws = [stream(self.seed, _SAMPLES, row).standard_normal(shape, np.float32) for row in rows.tolist()]
-        noise = torch.from_numpy(np.stack(draws))
+        streams = [stream(self.seed, _SAMPLES, row) for row in rows.tolist()]
+        noise = self._draw(streams, samples // 2 if self.antithetic else samples)
         return torch.cat([noise, -noise], dim=1) if self.antithetic else noise
+
+    def _draw(
+        self, streams: list[np.random.Generator], count: int
+    ) -> Float[Tensor, "contexts count draws horizon noise_dim"]:
+        shape = count, self.teacher.sampler.draws, *self.teacher.x_shape
+        return torch.from_numpy(np.stack([rng.standard_normal(shape, np.float32) for rng in streams]))
